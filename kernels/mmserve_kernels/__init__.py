@@ -1,0 +1,1 @@
+"""Triton kernels, each beside its plain PyTorch twin. Internal to mmserve."""

@@ -1,0 +1,1 @@
+"""Image decoding, and each model family's layout, tower and projector. Internal to mmserve."""

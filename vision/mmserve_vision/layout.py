@@ -1,0 +1,35 @@
+"""What a model does with an image of a given size: the one record that prompt and tower follow."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Detail = Literal["low", "auto"]
+Size = tuple[int, int]  # width, height
+
+NEWLINE = -1
+"""In a list of feature rows: the family's learnt end-of-row vector instead of a tile's row."""
+
+
+class View(Struct, frozen=True, array_like=True):
+    """The image after a chain of resizes, and the square tiles that are cut from it."""
+
+    resizes: tuple[Size, ...]
+    corners: tuple[tuple[int, int], ...]
+    """Each tile's left and top. What a tile holds beyond the picture is black."""
+
+
+class Layout(Struct, frozen=True, array_like=True):
+    size: Size
+    views: tuple[View, ...]
+    pieces: tuple[str | int, ...]
+    """What replaces the image's marker in a prompt: text, and runs of so many feature rows."""
+
+    @property
+    def tiles(self) -> int:
+        return sum(len(view.corners) for view in self.views)
+
+    @property
+    def tokens(self) -> int:
+        """The number of feature rows in the prompt; the text between them is not counted."""
+        return sum(piece for piece in self.pieces if isinstance(piece, int))
