@@ -1,0 +1,66 @@
+"""The decoder's input rows, gathered from token ids, image features and sampled tokens."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_BLOCK = 1024
+
+
+def embed(
+    sources: Tensor, table: Tensor, features: Tensor, last_tokens: Tensor, out: Tensor
+) -> None:
+    """Fill each row of `out` from its source s. With V rows in `table`, that is
+
+        table[s]                      for 0 <= s < V
+        features[s - V]               for s >= V
+        table[last_tokens[-s - 1]]    for s < 0, a token that the host has not yet read
+
+    All tensors are contiguous.
+    """
+    (embed_triton if out.is_cuda else embed_torch)(sources, table, features, last_tokens, out)
+
+
+def embed_torch(
+    sources: Tensor, table: Tensor, features: Tensor, last_tokens: Tensor, out: Tensor
+) -> None:
+    vocabulary = table.shape[0]
+    is_sampled, is_feature = sources < 0, sources >= vocabulary
+    tokens = sources.masked_fill(is_feature, 0)
+    tokens[is_sampled] = last_tokens[-sources[is_sampled] - 1]
+    torch.index_select(table, 0, tokens, out=out)
+    out[is_feature] = features[sources[is_feature] - vocabulary]
+
+
+def embed_triton(
+    sources: Tensor, table: Tensor, features: Tensor, last_tokens: Tensor, out: Tensor
+) -> None:
+    vocabulary, width = table.shape
+    grid = (sources.shape[0], (width + _BLOCK - 1) // _BLOCK)
+    _embed_kernel[grid](sources, table, features, last_tokens, out, vocabulary, width, _BLOCK)
+
+
+@triton.jit(do_not_specialize_on_alignment=["sources", "last_tokens"])
+def _embed_kernel(
+    sources: tl.tensor,
+    table: tl.tensor,
+    features: tl.tensor,
+    last_tokens: tl.tensor,
+    out: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    in_row = columns < WIDTH
+
+    source = tl.load(sources + token).to(tl.int64)
+    if source >= VOCABULARY:
+        row = tl.load(features + (source - VOCABULARY) * WIDTH + columns, in_row)
+    else:
+        if source < 0:
+            source = tl.load(last_tokens + (-source - 1)).to(tl.int64)
+        row = tl.load(table + source * WIDTH + columns, in_row)
+    tl.store(out + token * WIDTH + columns, row, in_row)

@@ -1,0 +1,20 @@
+import pytest
+import torch
+
+from mmserve_kernels.activation import gated_activation_torch, gated_activation_triton
+from tests.kernels.precision import assert_within_roundings, every_dtype, normal
+
+
+@every_dtype
+@pytest.mark.parametrize("kind", ["silu", "gelu_tanh"])
+def test_kernel_matches_twin(dtype, kind):
+    gate_up = 2 * normal(3, 2 * 1100, dtype=dtype)
+    gate_up[0, :2] = torch.tensor([-200.0, 200.0])  # the sigmoid saturates both ways
+    out = gated_activation_triton(gate_up, kind)
+    assert_within_roundings(out, gated_activation_torch(gate_up, kind))
+    assert out.isfinite().all()
+
+
+def test_the_gate_comes_first():
+    out = gated_activation_torch(torch.tensor([[100.0, -100.0, -2.0, 3.0]]), "silu")
+    torch.testing.assert_close(out, torch.tensor([[-200.0, 0.0]]))

@@ -1,0 +1,24 @@
+import pytest
+import torch
+
+from mmserve_kernels.embedding import embed_torch, embed_triton
+from tests.kernels.precision import assert_identical, every_dtype, int32, normal
+
+both = pytest.mark.parametrize("embed", [embed_torch, embed_triton])
+
+
+@both
+@every_dtype
+def test_rows_come_from_tokens_features_and_sampled_tokens(embed, dtype):
+    table, features = normal(10, 1100, dtype=dtype), normal(3, 1100, dtype=dtype, seed=1)
+    out = table.new_empty(6, 1100)
+    embed(int32([0, 9, 10, 12, -1, -3]), table, features, int32([4, 99999, 7]), out)
+    assert_identical(out, torch.cat([table[[0, 9]], features[[0, 2]], table[[4, 7]]]))
+
+
+@both
+def test_text_needs_no_features_or_sampled_tokens(embed):
+    table = normal(10, 1100, dtype=torch.float32)
+    out = table.new_empty(2, 1100)
+    embed(int32([3, 3]), table, table[:0], int32([]), out)
+    assert_identical(out, table[[3, 3]])

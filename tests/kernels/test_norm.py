@@ -1,0 +1,29 @@
+import pytest
+import torch
+
+from mmserve_kernels.norm import rms_norm_torch, rms_norm_triton
+from tests.kernels.precision import assert_identical, assert_within_roundings, every_dtype, normal
+
+
+@every_dtype
+@pytest.mark.parametrize("with_residual", [False, True])
+def test_kernel_matches_twin(dtype, with_residual):
+    x, weight = normal(5, 640, dtype=dtype)[:, :576], normal(576, dtype=dtype, seed=1)
+    x[1] *= 1000  # its squares overflow fp16
+    x[2, 7] = torch.nan
+    residual = normal(5, 576, dtype=dtype, seed=2) if with_residual else None
+    twin_residual = residual.clone() if with_residual else None
+
+    out = rms_norm_triton(x, weight, 1e-5, residual)
+
+    assert_within_roundings(out, rms_norm_torch(x, weight, 1e-5, twin_residual))
+    assert_identical(residual, twin_residual)
+    assert out.isfinite().all(dim=1).tolist() == [True, True, False, True, True]
+
+
+def test_twin_normalises_the_updated_residual():
+    x, residual, (weight, *_) = normal(3, 4, 96, dtype=torch.float32)
+    total = x + residual
+    out = rms_norm_torch(x, weight, 0.1, residual)
+    assert_identical(residual, total)
+    torch.testing.assert_close(out, torch.nn.functional.rms_norm(total, [96], weight, 0.1))

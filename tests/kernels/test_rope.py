@@ -1,0 +1,41 @@
+import pytest
+import torch
+
+from mmserve_kernels.rope import rope_and_store_torch, rope_and_store_triton
+from tests.kernels.precision import DEVICE, assert_identical, every_dtype, int32, normal
+
+POSITIONS = [0, 7, 49, 3]
+SLOTS = [33, 0, -1, 47]
+
+
+def run(rope_and_store, qkv, angles, kv_heads):
+    caches = qkv.new_full((2, 3, kv_heads, 16, 2 * angles.shape[1]), torch.nan)
+    cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1)
+    qkv = qkv.clone()
+    q = rope_and_store(qkv, int32(POSITIONS), cos_sin, int32(SLOTS), *caches)
+    assert q.data_ptr() == qkv.data_ptr()
+    return q, *caches
+
+
+@every_dtype
+@pytest.mark.parametrize(("query_heads", "kv_heads", "head_size"), [(14, 7, 80), (4, 1, 16)])
+def test_kernel_matches_twin_bit_for_bit(dtype, query_heads, kv_heads, head_size):
+    qkv = normal(4, (query_heads + 2 * kv_heads) * head_size, dtype=dtype)
+    angles = normal(50, head_size // 2, dtype=torch.float32)
+    assert_identical(
+        run(rope_and_store_triton, qkv, angles, kv_heads),
+        run(rope_and_store_torch, qkv, angles, kv_heads),
+    )
+
+
+def test_twin_is_a_complex_rotation_and_writes_only_its_slots():
+    heads, angles = normal(4, 8, 16, dtype=torch.float32), normal(50, 8, dtype=torch.float32)
+    turned = torch.complex(*heads.chunk(2, dim=-1)) * torch.exp(1j * angles[POSITIONS, None])
+    rotated = torch.cat([turned.real, turned.imag], dim=-1)
+    keys, values = torch.full((2, 3, 2, 16, 16), torch.nan, device=DEVICE)
+    for token, page, offset in (0, 2, 1), (1, 0, 0), (3, 2, 15):
+        keys[page, :, offset], values[page, :, offset] = rotated[token, 4:6], heads[token, 6:]
+
+    actual = run(rope_and_store_torch, heads.flatten(1), angles, kv_heads=2)
+
+    torch.testing.assert_close(actual, (rotated[:, :4], keys, values), equal_nan=True)
