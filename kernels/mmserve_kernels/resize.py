@@ -96,10 +96,11 @@ def _resize_axis_kernel(
     weights = table + position
     inputs = source + (line * old_length + tl.load(weights)) * step + offset
     total = tl.full([BLOCK], 1 << (FRACTION_BITS - 1), tl.int32)
-    for _ in range(taps):
+    while taps > 0:  # Not range(taps), which Triton 3.6's interpreter cannot run on numpy 2.4.
         weights += length
         total += tl.load(inputs).to(tl.int32) * tl.load(weights)
         inputs += step
+        taps -= 1
     level = tl.minimum(tl.maximum(total >> FRACTION_BITS, 0), 255)
     tl.store(target + index, level.to(tl.uint8), mask=index < count)
 
