@@ -1,0 +1,78 @@
+"""One request's sampling parameters, as the 32-bit words that the sampler reads."""
+
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+ROW_WORDS = 16
+
+_LAYOUT = struct.Struct("<iiQiiiffffff12x")
+_GREEDY_BELOW = 1e-6
+_INT32_MAX = 2**31 - 1
+# A factor and its inverse must both be ordinary fp32 numbers.
+_MIN_FACTOR, _MAX_FACTOR = 1e-30, 1e30
+
+
+class SamplingRow(NamedTuple):
+    """The packed fields, in order. The seed takes two words, and every other field one."""
+
+    row: int
+    output_index: int
+    seed: int
+    bias_start: int
+    bias_count: int
+    top_k: int
+    top_p: float
+    min_p: float
+    temperature: float
+    repetition_penalty: float
+    frequency_penalty: float
+    presence_penalty: float
+
+    @property
+    def has_penalty(self) -> bool:
+        return (
+            self.repetition_penalty not in (0.0, 1.0)
+            or self.frequency_penalty != 0.0
+            or self.presence_penalty != 0.0
+        )
+
+
+def pack_row(
+    *,
+    row: int,
+    output_index: int,
+    seed: int,
+    temperature: float,
+    top_k: int,
+    top_p: float,
+    min_p: float,
+    repetition_penalty: float,
+    frequency_penalty: float,
+    presence_penalty: float,
+    bias_start: int,
+    bias_count: int,
+) -> bytes:
+    """Pack the parameters for one draw.
+
+    `row` indexes the sampler's per-request state. An `output_index` of -1 only checks that the
+    logits are finite: it writes no state, and gives token 0 if they are.
+    """
+    return _LAYOUT.pack(
+        row,
+        output_index,
+        seed,
+        bias_start,
+        bias_count,
+        top_k if 0 < top_k <= _INT32_MAX else 0,
+        top_p,
+        min_p,
+        0.0 if temperature < _GREEDY_BELOW else min(temperature, _MAX_FACTOR),
+        repetition_penalty and min(max(repetition_penalty, _MIN_FACTOR), _MAX_FACTOR),
+        frequency_penalty,
+        presence_penalty,
+    )
+
+
+def unpack_rows(packed: bytes) -> Iterator[SamplingRow]:
+    return map(SamplingRow._make, _LAYOUT.iter_unpack(packed))
