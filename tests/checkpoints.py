@@ -201,11 +201,20 @@ def load_processor(folder):
     processor_class = getattr(transformers, classes.get(model_type, "Idefics3Processor"))
     saved, _ = pillow_processor("CLIP").get_image_processor_dict(folder)
     kind = saved["image_processor_type"].partition("ImageProcessor")[0]
-    parts = [
-        pillow_processor(kind).from_pretrained(folder),
-        transformers.AutoTokenizer.from_pretrained(folder),
-    ]
-    return processor_class.from_args_and_dict(parts, processor_class.get_processor_dict(folder)[0])
+    settings, _ = processor_class.get_processor_dict(folder)
+    settings["image_processor"] = pillow_processor(kind).from_pretrained(folder)
+    settings["tokenizer"] = transformers.AutoTokenizer.from_pretrained(folder)
+    accepted = inspect.signature(processor_class.__init__).parameters
+    return processor_class(**{key: settings[key] for key in accepted if key in settings})
+
+
+def saved_settings(folder) -> tuple[dict, dict, dict]:
+    """The arguments of `read_family`."""
+    return (
+        transformers.AutoConfig.from_pretrained(folder).to_dict(),
+        pillow_processor("CLIP").get_image_processor_dict(folder)[0],
+        transformers.ProcessorMixin.get_processor_dict(folder)[0],
+    )
 
 
 def pillow_processor(kind: str):

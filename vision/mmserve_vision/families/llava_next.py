@@ -103,7 +103,7 @@ def read_llava_next(config: Json, preprocessor: Json, processor: Json) -> LlavaN
     side = family.tile_size
     reason = f"the tower takes tiles of {side} pixels"
     require(images.resize in ({"shortest_edge": side}, square(side)), "size", images.size, reason)
-    require(images.crop == square(side), "crop_size", images.crop_size, reason)
+    require(images.crop in ({}, square(side)), "crop_size", images.crop_size, reason)
     whole_tiles = all(length % side == 0 for pinpoint in pinpoints for length in pinpoint)
     require(whole_tiles, "image_grid_pinpoints", pinpoints, reason)
     require(

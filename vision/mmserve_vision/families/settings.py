@@ -47,7 +47,7 @@ class ImageProcessor(Struct, kw_only=True):
     size: Side | dict[str, Side | None]
     default_to_square: bool = False
     use_square_size: Literal[False] = False
-    resample: Literal[1, 2, 3, 4, 5] = 3  # Pillow's convolutions; 0 is its nearest neighbour
+    resample: Literal[0, 1, 2, 3, 4, 5] = 3  # Pillow's codes
     do_center_crop: bool = False
     crop_size: Side | dict[str, Side | None] | None = None
     do_pad: bool = False
@@ -94,9 +94,14 @@ def require(condition: bool, name: str, value: object, reason: str) -> None:
 
 
 def parse(settings: Json, schema: type[T], source: str) -> T:
-    """As in transformers, a null means the default and an unknown key means nothing."""
+    """As in transformers, an unknown key means nothing, and a null switch is off."""
+    given = {
+        key: False if value is None else value
+        for key, value in settings.items()
+        if value is not None or key.startswith("do_")
+    }
     try:
-        return msgspec.convert({k: v for k, v in settings.items() if v is not None}, schema)
+        return msgspec.convert(given, schema)
     except msgspec.ValidationError as error:
         raise ValueError(f"unsupported setting in {source}: {error}") from None
 
@@ -115,8 +120,7 @@ def read_image_processor(saved: Json, *kinds: str) -> ImageProcessor:
     name = saved.get("image_processor_type") or saved.get("feature_extractor_type") or kinds[0]
     kind = name.partition("ImageProcessor")[0].removesuffix("FeatureExtractor")
     require(kind in kinds, "image_processor_type", name, f"expected that of {' or '.join(kinds)}")
-    given = {key: value for key, value in saved.items() if value is not None}
-    settings = {**_CLASS_DEFAULTS[kind], **given, "kind": kind}
+    settings = {**_CLASS_DEFAULTS[kind], **saved, "kind": kind}
     processor = parse(settings, ImageProcessor, "the image processor")
     require(processor.do_resize, "do_resize", False, "a tower takes tiles of one size")
     return processor

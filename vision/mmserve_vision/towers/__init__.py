@@ -1,0 +1,13 @@
+"""From tiles of pixels to rows of the text decoder's width: an encoder, then a projector."""
+
+from mmserve_vision.families import Family, Idefics3
+from mmserve_vision.towers.base import Tower
+from mmserve_vision.towers.idefics3 import Idefics3Tower
+from mmserve_vision.towers.llava import LlavaTower
+
+__all__ = ["Tower", "build_tower"]
+
+
+def build_tower(family: Family) -> Tower:
+    """The parameters are left uninitialised, and they are the tower's only tensors."""
+    return Idefics3Tower(family) if isinstance(family, Idefics3) else LlavaTower(family)

@@ -1,0 +1,29 @@
+"""The tower of Idefics3 and SmolVLM: each square of neighbouring patches becomes one row."""
+
+from torch import Tensor
+
+from mmserve_vision.families import Idefics3
+from mmserve_vision.towers.base import Tower
+from mmserve_vision.towers.layers import LayerNorm, Linear, views_of
+
+
+class Idefics3Tower(Tower):
+    """transformers takes a tile of all zeros for batch padding, and drops it. We never pad."""
+
+    def __init__(self, family: Idefics3) -> None:
+        super().__init__(family)
+        shape, merge = family.encoder, family.merge
+        self.squares = (shape.grid // merge, merge, shape.grid // merge, merge)
+        self.norm = LayerNorm(shape.width, shape.eps)
+        self.projection = Linear(shape.width * merge**2, family.text_width, bias=False)
+
+    def project(self, hidden: Tensor) -> Tensor:
+        squares = self.norm(hidden).unflatten(1, self.squares).transpose(2, 3)
+        return self.projection(squares.flatten(3).flatten(1, 2))
+
+    def checkpoint_views(self) -> dict[str, Tensor]:
+        return {
+            **super().checkpoint_views(),
+            **views_of("vision_tower.post_layernorm", self.norm),
+            **views_of("connector.modality_projection.proj", self.projection),
+        }

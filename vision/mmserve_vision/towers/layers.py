@@ -1,0 +1,61 @@
+"""The smallest parts of a tower. Unlike torch's own, they spend no time on initial weights."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from mmserve_kernels.layer_norm import layer_norm
+from mmserve_kernels.quick_gelu import quick_gelu
+from mmserve_vision.families.base import Activation
+
+_IN_PLACE: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "gelu": torch.ops.aten.gelu_,
+    "gelu_tanh": partial(torch.ops.aten.gelu_, approximate="tanh"),
+    "quick_gelu": quick_gelu,
+    "relu": torch.relu_,
+    "silu": partial(functional.silu, inplace=True),
+}
+
+
+def parameter(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape), requires_grad=False)
+
+
+def views_of(name: str, module: nn.Module) -> dict[str, Tensor]:
+    """The parameters of a module that a checkpoint stores just as we do, under `name`."""
+    return dict(module.named_parameters(prefix=name))
+
+
+class Linear(nn.Module):
+    def __init__(
+        self, inputs: int, outputs: int, bias: bool = True, activation: Activation | None = None
+    ) -> None:
+        super().__init__()
+        self.weight = parameter(outputs, inputs)
+        self.bias = parameter(outputs) if bias else None
+        self.activation = activation
+
+    def forward(self, x: Tensor) -> Tensor:
+        # cuBLASLt's epilogue promises no accuracy, so fp32 does without it. On a CPU the same
+        # call would compute the other GELU.
+        fuses = self.activation == "gelu_tanh" and x.is_cuda and x.itemsize == 2
+        if fuses and self.bias is not None:
+            y = torch._addmm_activation(self.bias, x.flatten(0, -2), self.weight.T, use_gelu=True)
+            return y.unflatten(0, x.shape[:-1])
+        y = functional.linear(x, self.weight, self.bias)
+        return _IN_PLACE[self.activation](y) if self.activation else y
+
+
+class LayerNorm(nn.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__()
+        self.weight = parameter(width)
+        self.bias = parameter(width)
+        self.eps = eps
+
+    def forward(self, stream: Tensor, update: Tensor | None = None) -> Tensor:
+        """Adds `update` to `stream` in place first."""
+        return layer_norm(stream, update, self.weight, self.bias, self.eps)

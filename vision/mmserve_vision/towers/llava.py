@@ -1,0 +1,32 @@
+"""The tower of LLaVA 1.5 and 1.6: every patch through a two-layer perceptron."""
+
+from torch import Tensor
+
+from mmserve_vision.families import Llava, LlavaNext
+from mmserve_vision.towers.base import Tower
+from mmserve_vision.towers.layers import Linear, parameter, views_of
+
+
+class LlavaTower(Tower):
+    def __init__(self, family: Llava | LlavaNext) -> None:
+        super().__init__(family)
+        inputs, width = family.encoder.width * len(family.encoder.taps), family.text_width
+        self.dropped_rows = family.dropped_rows
+        self.first = Linear(inputs, width, family.projector_bias, family.projector_activation)
+        self.second = Linear(width, width, family.projector_bias)
+        if isinstance(family, LlavaNext):
+            self.newline = parameter(width)
+
+    def project(self, hidden: Tensor) -> Tensor:
+        return self.second(self.first(hidden[:, self.dropped_rows :].contiguous()))
+
+    def checkpoint_views(self) -> dict[str, Tensor]:
+        return {
+            **super().checkpoint_views(),
+            **views_of("multi_modal_projector.linear_1", self.first),
+            **views_of("multi_modal_projector.linear_2", self.second),
+            **({} if self.newline is None else {"image_newline": self.newline}),
+        }
+
+    def _unused_parts(self) -> list[str]:
+        return [*super()._unused_parts(), "post_layernorm.", "head."]
