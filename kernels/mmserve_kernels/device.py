@@ -4,6 +4,7 @@ from functools import cache
 from typing import NamedTuple
 
 import torch
+import triton
 
 
 class DeviceLimits(NamedTuple):
@@ -19,8 +20,10 @@ INTERPRETER_LIMITS = DeviceLimits(multiprocessors=4, shared_memory=99 * 1024)
 def device_limits(device: torch.device) -> DeviceLimits:
     if device.type != "cuda":
         return INTERPRETER_LIMITS
-    properties = torch.cuda.get_device_properties(device)
-    return DeviceLimits(properties.multi_processor_count, properties.shared_memory_per_block_optin)
+    index = torch.cuda.current_device() if device.index is None else device.index
+    # Asked of Triton, since this is the limit that it enforces at a launch.
+    properties = triton.runtime.driver.active.utils.get_device_properties(index)
+    return DeviceLimits(properties["multiprocessor_count"], properties["max_shared_mem"])
 
 
 def block_size(extent: int) -> int:

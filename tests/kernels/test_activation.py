@@ -6,6 +6,7 @@ from tests.kernels.precision import assert_within_roundings, every_dtype, normal
 
 
 @every_dtype
+@pytest.mark.filterwarnings("ignore:overflow encountered in exp")  # from the interpreter
 @pytest.mark.parametrize("kind", ["silu", "gelu_tanh"])
 def test_kernel_matches_twin(dtype, kind):
     gate_up = 2 * normal(3, 2 * 1100, dtype=dtype)
