@@ -1,0 +1,46 @@
+"""The faults that `--inject-fault` describes."""
+
+import os
+import re
+import signal
+import time
+from typing import NamedTuple, NoReturn
+
+from mmserve.errors import StartupError
+
+_KINDS = ("raise", "oom", "nan", "assert", "exit", "hang")
+_FORM = re.compile(rf"({'|'.join(_KINDS)}):(?:(tower|decoder|batch):)?(\d+)")
+
+
+class Fault(NamedTuple):
+    kind: str
+    trigger: str
+    """`token`: a step holds this id. `tower`, `decoder`: an image is this wide. `batch`: a step
+    holds more requests than this."""
+    value: int
+
+
+def parse_faults(descriptions: tuple[str, ...]) -> list[Fault]:
+    faults = []
+    for description in descriptions:
+        match = _FORM.fullmatch(description)
+        if not match or (match[1], match[2]) == ("nan", "decoder"):
+            raise StartupError(
+                f"--inject-fault {description}: expected KIND:TOKEN_ID, KIND:tower:WIDTH, "
+                f"KIND:decoder:WIDTH or KIND:batch:ROWS, where KIND is one of {', '.join(_KINDS)} "
+                "(a decoder has no nan)"
+            )
+        faults.append(Fault(match[1], match[2] or "token", int(match[3])))
+    return faults
+
+
+def fail_on_host(kind: str) -> NoReturn:
+    if kind == "oom":
+        raise MemoryError("injected fault")
+    if kind == "assert":
+        os.abort()
+    if kind == "exit":
+        signal.raise_signal(signal.SIGSEGV)
+    while kind == "hang":
+        time.sleep(3600)
+    raise RuntimeError("injected fault")

@@ -1,0 +1,59 @@
+"""Errors, typed by whose fault they are.
+
+What a request caused is a 4xx, because clients and routers retry a 5xx and would carry the fault
+to every replica. What it did not cause is a 429 or a 503.
+"""
+
+
+class StartupError(Exception):
+    """The server cannot run as configured. The message says what to change."""
+
+
+class RequestError(Exception):
+    """Ends one request, and says why to its sender."""
+
+    status = 500
+    kind = "server_error"
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(f"{field}: {message}" if field else message)
+        self.field = field
+
+    @property
+    def is_retryable(self) -> bool:
+        return self.status in (429, 503)
+
+
+class InvalidRequest(RequestError):
+    status = 400
+    kind = "invalid_request_error"
+
+    def __init__(self, field: str, message: str) -> None:
+        super().__init__(message, field)
+
+
+class SlowClient(RequestError):
+    status = 408
+    kind = "timeout_error"
+
+
+class BodyTooLarge(RequestError):
+    status = 413
+    kind = "invalid_request_error"
+
+
+class Convicted(RequestError):
+    """The request makes a healthy engine fail, also when it runs alone."""
+
+    status = 422
+    kind = "request_fault_error"
+
+
+class Overloaded(RequestError):
+    status = 429
+    kind = "overloaded_error"
+
+
+class Unavailable(RequestError):
+    status = 503
+    kind = "unavailable_error"

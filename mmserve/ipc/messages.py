@@ -1,0 +1,175 @@
+"""Every record that passes between the front and the keeper or an engine worker."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from mmserve.models.spec import ModelSpec
+from mmserve.request import Request
+from mmserve.settings import Settings
+from mmserve_vision.layout import Size
+
+
+class Message(Struct, tag=True, array_like=True):
+    pass
+
+
+# Starting
+
+
+class MemoryPlan(Struct, frozen=True, kw_only=True):
+    """Every size that the engine works with, and the memory that follows from them."""
+
+    device: str
+    device_name: str
+    dtype: str
+    rows: int
+    step_tokens: int
+    pages: int
+    feature_tiles: int
+    tower_tiles: int
+    staging_bytes: int
+    budget_bytes: int
+    table: tuple[tuple[str, int], ...]
+
+
+class SharedStore(Struct, frozen=True):
+    """What a worker needs to map the keeper's memory. On a CPU, descriptors come with it."""
+
+    plan: MemoryPlan
+    checksum: int
+    cuda_handles: tuple[bytes, ...]
+
+
+class Boot(Message):
+    """To the keeper or a worker. A worker's first descriptor is its flight recorder."""
+
+    settings: Settings
+    spec: ModelSpec
+    store: SharedStore | None = None
+    """None tells a worker to load the weights itself."""
+
+
+class Loading(Message):
+    stage: str
+    done: int
+    total: int
+
+
+class Stored(Message):
+    store: SharedStore
+
+
+class Ready(Message):
+    """The worker could take over, though it may still be capturing graphs."""
+
+    plan: MemoryPlan
+
+
+class Warm(Message):
+    """The worker has captured all its graphs."""
+
+
+class Activate(Message):
+    """No other worker can write any more. Check the weights, run the canary, and serve."""
+
+    batch_cap: int | None
+    check_tower: bool
+
+
+class Active(Message):
+    pass
+
+
+class Fatal(Message):
+    """A child's last words."""
+
+    reason: str
+    remedy: Literal["restart", "reconfigure", "stop sharing"] = "restart"
+
+
+# Serving
+
+
+class Submit(Message):
+    id: int
+    request: Request
+    output: list[int] = []
+    """Tokens that an earlier worker produced."""
+    alone_until: int = 0
+    """A suspect runs alone until it is computed up to this position."""
+
+
+class Abort(Message):
+    id: int
+
+
+class NeedPixels(Message):
+    digests: list[bytes]
+
+
+class Pixels(Message):
+    """Comes with the descriptor of a memfd that holds packed RGB rows."""
+
+    digest: bytes
+    size: Size
+
+
+TopLogprobs = list[tuple[int, float]]
+
+
+class Token(Struct, array_like=True, gc=False):
+    request: int
+    id: int | None
+    """None if the request asked for no new token."""
+    logprob: float
+    top: TopLogprobs | None
+    finish: Literal["stop", "length"] | None
+    cached_tokens: int
+
+
+class Score(Struct, array_like=True, gc=False):
+    """The logprob of a prompt token."""
+
+    request: int
+    position: int
+    logprob: float
+    top: TopLogprobs | None
+
+
+class Failure(Struct, array_like=True):
+    request: int
+    convicted: bool
+    cause: str
+
+
+class Load(Struct, frozen=True, array_like=True):
+    running: int = 0
+    waiting: int = 0
+    pages_in_use: int = 0
+    feature_tiles_in_use: int = 0
+    preemptions: int = 0
+    step_retries: int = 0
+    out_of_memory_retries: int = 0
+
+
+class Progress(Message):
+    """One for each step. It acknowledges all steps up to `step`."""
+
+    step: int
+    load: Load
+    tokens: list[Token]
+    scores: list[Score]
+    failures: list[Failure]
+
+
+class Retrying(Message):
+    """A step failed, and will be run again in parts."""
+
+    cause: str
+    requests: int
+
+
+ToWorker = Boot | Activate | Submit | Abort | Pixels
+FromWorker = Loading | Ready | Warm | Active | Fatal | NeedPixels | Progress | Retrying
+FromKeeper = Loading | Stored | Fatal

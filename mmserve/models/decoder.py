@@ -1,0 +1,127 @@
+"""The text decoder that Llama, Mistral and Qwen2 share."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from mmserve.models.spec import DecoderSpec
+from mmserve_kernels.activation import gated_activation
+from mmserve_kernels.attention import AttentionBatch, paged_attention
+from mmserve_kernels.norm import rms_norm
+from mmserve_kernels.rope import rope_and_store
+
+
+class Tokens(NamedTuple):
+    """The tokens of one step. A pass updates `residual` and `attended` in place."""
+
+    residual: Tensor
+    attended: Tensor
+    positions: Tensor
+    slots: Tensor
+    attention: AttentionBatch
+
+
+def _weight(*shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.empty(shape), requires_grad=False)
+
+
+class Projection(nn.Module):
+    """One matrix product for one or more of a checkpoint's linear layers, by name and width."""
+
+    def __init__(self, inputs: int, parts: dict[str, int], bias: bool) -> None:
+        super().__init__()
+        self.parts = parts
+        self.weight = _weight(sum(parts.values()), inputs)
+        self.bias = _weight(sum(parts.values())) if bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+    def checkpoint_views(self) -> dict[str, Tensor]:
+        return {
+            f"{part}.{kind}": view
+            for kind, fused in self.named_parameters()
+            for part, view in zip(self.parts, fused.split([*self.parts.values()]), strict=True)
+        }
+
+
+class Layer(nn.Module):
+    def __init__(self, spec: DecoderSpec, window: int | None) -> None:
+        super().__init__()
+        self.spec, self.window = spec, window
+        hidden, mlp = spec.hidden_size, spec.mlp_size
+        queries, keys = spec.heads * spec.head_size, spec.kv_heads * spec.head_size
+        qkv = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
+        self.attention_norm = _weight(hidden)
+        self.qkv = Projection(hidden, qkv, spec.qkv_bias)
+        self.output = Projection(queries, {"self_attn.o_proj": hidden}, spec.output_bias)
+        self.mlp_norm = _weight(hidden)
+        self.gate_up = Projection(hidden, {"mlp.gate_proj": mlp, "mlp.up_proj": mlp}, spec.mlp_bias)
+        self.down = Projection(mlp, {"mlp.down_proj": hidden}, spec.mlp_bias)
+
+    def attend(self, update: Tensor | None, tokens: Tokens, cos_sin: Tensor, cache: Tensor) -> None:
+        """Adds the previous layer's update to the residual, and fills `tokens.attended`."""
+        if update is None:
+            x = rms_norm(tokens.residual, self.attention_norm, self.spec.norm_eps)
+        else:
+            x = rms_norm(update, self.attention_norm, self.spec.norm_eps, tokens.residual)
+        keys, values = cache.unbind()
+        queries = rope_and_store(self.qkv(x), tokens.positions, cos_sin, tokens.slots, keys, values)
+        scale = self.spec.head_size**-0.5
+        paged_attention(
+            queries, keys, values, tokens.attention, scale, self.window, tokens.attended
+        )
+
+    def feed_forward(self, attended: Tensor, residual: Tensor) -> Tensor:
+        x = rms_norm(self.output(attended.flatten(1)), self.mlp_norm, self.spec.norm_eps, residual)
+        return self.down(gated_activation(self.gate_up(x), self.spec.activation))
+
+    def checkpoint_views(self) -> dict[str, Tensor]:
+        views: dict[str, Tensor] = {
+            "input_layernorm.weight": self.attention_norm,
+            "post_attention_layernorm.weight": self.mlp_norm,
+        }
+        for projection in (self.qkv, self.output, self.gate_up, self.down):
+            views |= projection.checkpoint_views()
+        return views
+
+
+class Decoder(nn.Module):
+    """Split where the KV cache is complete: only rows that need logits run the last MLP."""
+
+    def __init__(self, spec: DecoderSpec) -> None:
+        super().__init__()
+        self.spec = spec
+        self.embedding = _weight(spec.vocab_size, spec.hidden_size)
+        self.layers = [Layer(spec, window) for window in spec.windows]
+        self.registered_layers = nn.ModuleList(self.layers)
+        self.norm = _weight(spec.hidden_size)
+        self.head = None if spec.tied_embeddings else _weight(spec.vocab_size, spec.hidden_size)
+
+    def forward(self, tokens: Tokens, cos_sin: Tensor, caches: list[Tensor]) -> None:
+        update = None
+        for layer, cache in zip(self.layers, caches, strict=True):
+            layer.attend(update, tokens, cos_sin, cache)
+            if layer is not self.layers[-1]:
+                update = layer.feed_forward(tokens.attended, tokens.residual)
+
+    def logits(self, attended: Tensor, residual: Tensor, out: Tensor) -> Tensor:
+        update = self.layers[-1].feed_forward(attended, residual)
+        x = rms_norm(update, self.norm, self.spec.norm_eps, residual)
+        return torch.mm(x, (self.embedding if self.head is None else self.head).T, out=out)
+
+    def rotation_table(self, length: int) -> Tensor:
+        """Each position's cosines and sines."""
+        angles = torch.outer(torch.arange(length).float(), torch.tensor(self.spec.rope_frequencies))
+        table = torch.cat([angles.cos(), angles.sin()], dim=1) * self.spec.rope_scale
+        return table.to(self.embedding.device)
+
+    def checkpoint_views(self) -> dict[str, Tensor]:
+        views: dict[str, Tensor] = {"embed_tokens.weight": self.embedding, "norm.weight": self.norm}
+        if self.head is not None:
+            views["lm_head.weight"] = self.head
+        for index, layer in enumerate(self.layers):
+            views |= {f"layers.{index}.{name}": v for name, v in layer.checkpoint_views().items()}
+        return views

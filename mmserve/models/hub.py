@@ -1,0 +1,47 @@
+"""Finding a checkpoint's files, in a folder or on the hub."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+
+from mmserve.errors import StartupError
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+_SINGLE_FILE = "model.safetensors"
+
+
+def fetch(name: str, patterns: list[str] = _SMALL_FILES) -> Path:
+    """The folder of a model, holding at least those of its files that match."""
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder
+    try:
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except Exception as error:  # the hub's errors share no base class
+        reason = str(error).strip().splitlines()[0]
+        raise StartupError(
+            f"{name} is not a folder, and could not be fetched from the hub: {reason}"
+        ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """An optional file's content; empty if there is no such file."""
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, TypeError) as error:
+        raise StartupError(f"cannot read {path}: {error}") from error
+
+
+def fetch_weights(name: str, folder: Path) -> tuple[str, ...]:
+    index = read_json(folder / f"{_SINGLE_FILE}.index.json")
+    files = sorted(set(index.get("weight_map", {}).values())) or [_SINGLE_FILE]
+    folder = fetch(name, files)
+    if missing := [file for file in files if not (folder / file).is_file()]:
+        raise StartupError(
+            f"{name} lacks {', '.join(missing)}. Only safetensors are loaded, never pickles; "
+            "--load-format dummy runs without weights"
+        )
+    return tuple(str((folder / file).absolute()) for file in files)

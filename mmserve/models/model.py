@@ -1,0 +1,38 @@
+"""A decoder and a tower, with all their weights in one block of memory."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+
+from mmserve.models.decoder import Decoder
+from mmserve.models.spec import ModelSpec
+from mmserve_vision.towers import build_tower
+
+_ALIGNMENT = 256
+
+
+class Model(nn.Module):
+    """Has only shapes until it is bound to memory, which another process may own."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        super().__init__()
+        with torch.device("meta"):
+            self.decoder = Decoder(spec.decoder)
+            self.tower = build_tower(spec.vision) if spec.vision else None
+        self.requires_grad_(False)
+
+    def weight_bytes(self, dtype: torch.dtype) -> int:
+        return sum(size for _, _, size in self._blocks(dtype))
+
+    def bind(self, memory: Tensor, dtype: torch.dtype) -> None:
+        weights, offset = {}, 0
+        for name, shape, size in self._blocks(dtype):
+            weights[name] = memory[offset : offset + size].view(dtype)[: shape.numel()].view(shape)
+            offset += size
+        self.load_state_dict(weights, assign=True)
+
+    def _blocks(self, dtype: torch.dtype) -> Iterator[tuple[str, torch.Size, int]]:
+        for name, weight in self.named_parameters():
+            size = weight.numel() * dtype.itemsize
+            yield name, weight.shape, size + -size % _ALIGNMENT

@@ -1,0 +1,52 @@
+"""A checkpoint as plain data. The front reads it once, so that no worker imports transformers."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from mmserve_vision.families import Family
+
+
+class DecoderSpec(Struct, frozen=True, kw_only=True):
+    vocab_size: int
+    hidden_size: int
+    mlp_size: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    windows: tuple[int | None, ...]
+    """Each layer's sliding window."""
+    norm_eps: float
+    activation: Literal["silu", "gelu_tanh"]
+    qkv_bias: bool
+    output_bias: bool
+    mlp_bias: bool
+    tied_embeddings: bool
+    rope_frequencies: tuple[float, ...]
+    rope_scale: float
+
+    @property
+    def layers(self) -> int:
+        return len(self.windows)
+
+    @property
+    def qkv_size(self) -> int:
+        return (self.heads + 2 * self.kv_heads) * self.head_size
+
+    @property
+    def token_flops(self) -> int:
+        width = self.qkv_size + self.heads * self.head_size + 3 * self.mlp_size
+        return 2 * self.layers * self.hidden_size * width
+
+
+class ModelSpec(Struct, frozen=True, kw_only=True):
+    model_type: str
+    architectures: tuple[str, ...]
+    decoder: DecoderSpec
+    vision: Family | None
+    context_length: int
+    saved_dtype: str | None
+    weight_files: tuple[str, ...]
+    """Empty for dummy weights."""
+    spare_rows: tuple[int, ...] = ()
+    """Embedding rows that the tokenizer has no token for. They are never sampled."""

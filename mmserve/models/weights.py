@@ -1,0 +1,86 @@
+"""Filling a model's weights. Every tensor of a checkpoint is used, known to be idle, or refused."""
+
+import re
+from collections.abc import Callable, Iterator
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from mmserve.errors import StartupError
+from mmserve.models.model import Model
+
+_DECODER_PREFIX = re.compile(r"^(model\.|language_model\.|text_model\.)+")
+_DUMMY_RANGE = 1e-3
+
+OnProgress = Callable[[int, int], None]
+
+
+def load_weights(model: Model, files: tuple[str, ...], on_progress: OnProgress) -> None:
+    """With no files, the weights are random."""
+    views = model.decoder.checkpoint_views()
+    if model.tower:
+        views |= model.tower.checkpoint_views()
+    total, done = sum(view.nbytes for view in views.values()), 0
+    for view in _from_files(model, views, files) if files else _at_random(views):
+        done += view.nbytes
+        on_progress(done, total)
+
+
+def _at_random(views: dict[str, Tensor]) -> Iterator[Tensor]:
+    torch.manual_seed(0)  # a reload has to give the same model
+    for view in views.values():
+        yield view.uniform_(-_DUMMY_RANGE, _DUMMY_RANGE)
+
+
+def _from_files(model: Model, views: dict[str, Tensor], files: tuple[str, ...]) -> Iterator[Tensor]:
+    missing, unknown = set(views), []
+    tied_head = None
+    for saved_name, tensor in _read(files):
+        name = _DECODER_PREFIX.sub("", saved_name)
+        if name not in views and model.tower:
+            name = model.tower.canonical_name(saved_name)
+        if name in views:
+            missing.discard(name)
+            yield _copy(saved_name, tensor, views[name])
+        elif saved_name.endswith("lm_head.weight"):
+            tied_head = tensor
+        elif not (name.endswith(".inv_freq") or (model.tower and model.tower.is_unused(name))):
+            unknown.append(saved_name)
+    if tied_head is not None:
+        embedding = views["embed_tokens.weight"]
+        if "embed_tokens.weight" in missing:
+            missing.remove("embed_tokens.weight")
+            yield _copy("lm_head.weight", tied_head, embedding)
+        elif not torch.equal(tied_head.to(embedding), embedding):
+            raise StartupError(
+                "the config sets tie_word_embeddings, but lm_head.weight differs from the embedding"
+            )
+    if unknown:
+        raise StartupError(f"the checkpoint has tensors that would go unused: {_some(unknown)}")
+    if missing:
+        raise StartupError(f"the checkpoint lacks tensors: {_some(sorted(missing))}")
+
+
+def _read(files: tuple[str, ...]) -> Iterator[tuple[str, Tensor]]:
+    for path in files:
+        try:
+            with safe_open(path, framework="pt") as file:
+                for name in file.offset_keys():
+                    yield name, file.get_tensor(name)
+        except (OSError, SafetensorError) as error:
+            raise StartupError(f"cannot read {path}: {error}") from error
+
+
+def _copy(name: str, tensor: Tensor, view: Tensor) -> Tensor:
+    if tensor.shape != view.shape:
+        raise StartupError(
+            f"{name} has the shape {list(tensor.shape)}, but the config implies {list(view.shape)}"
+        )
+    if not tensor.is_floating_point() or tensor.itemsize < 2:
+        raise StartupError(f"{name} is stored as {tensor.dtype}, which is not supported")
+    return view.copy_(tensor)
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

@@ -1,0 +1,61 @@
+"""A validated request, as the engine sees it. Every id is in range and every number finite."""
+
+from msgspec import Struct
+
+from mmserve_vision.layout import Layout
+
+IMAGE_SLOT = -1
+"""Stands in a prompt wherever a span does. It is never looked up."""
+
+MAX_LOGIT_BIASES = 1024
+MAX_STOP_TOKENS = 256
+MAX_TOP_LOGPROBS = 20
+
+
+class Sampling(Struct, frozen=True, kw_only=True):
+    max_new_tokens: int
+    min_new_tokens: int = 0
+    seed: int = 0
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    stop_token_ids: frozenset[int] = frozenset()
+
+    @property
+    def has_penalty(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty)
+
+
+class Image(Struct, frozen=True, array_like=True):
+    digest: bytes
+    """Covers the file's bytes and the layout."""
+    layout: Layout
+    spans: tuple[tuple[int, int], ...]
+    """Offset and length of each run of prompt positions that its feature rows fill, in order."""
+
+    @property
+    def start(self) -> int:
+        return self.spans[0][0]
+
+    @property
+    def end(self) -> int:
+        return sum(self.spans[-1])
+
+
+class Request(Struct, frozen=True, kw_only=True):
+    prompt: bytes
+    """Token ids, packed as int32."""
+    sampling: Sampling
+    images: tuple[Image, ...] = ()
+    top_logprobs: int = 0
+    score_from: int | None = None
+    """The first prompt position whose logprob is wanted; at least 1."""
+
+    @property
+    def prompt_length(self) -> int:
+        return len(self.prompt) // 4

@@ -1,0 +1,92 @@
+"""Every server option, stated once. The command line's flags are made from this record."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+MIB = 1 << 20
+
+
+def _flag(description: str, *aliases: str, **bounds: Any) -> Meta:
+    return Meta(description=description, extra={"aliases": aliases}, **bounds)
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    # The model
+    model_path: Annotated[str, _flag("a hub name or a folder", "--model")] = DEFAULT_MODEL
+    tokenizer_path: Annotated[str, _flag("the tokenizer, if it is not the model's own")] | None = (
+        None
+    )
+    load_format: Annotated[
+        Literal["auto", "safetensors", "dummy"], _flag("dummy draws random weights")
+    ] = "auto"
+    chat_template: Annotated[str, _flag("a Jinja file to use instead of the model's")] | None = None
+    served_model_name: Annotated[str, _flag("the name in /v1/models and in replies")] | None = None
+    device: Annotated[
+        str, _flag("auto, cpu, cuda or cuda:N", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    ] = "auto"
+    dtype: Annotated[
+        Literal["auto", "float32", "float", "bfloat16", "float16", "half"],
+        _flag("auto is float32 on a CPU, and the checkpoint's 16-bit type on a GPU"),
+    ] = "auto"
+    random_seed: Annotated[int, _flag("seeds the requests that bring no seed", ge=0)] | None = None
+
+    # The address
+    host: Annotated[str, _flag("the address to listen on")] = "127.0.0.1"
+    port: Annotated[int, _flag("the port; 0 picks a free one", ge=0, le=65535)] = 30000
+
+    # The engine
+    context_length: Annotated[int, _flag("most tokens of prompt and answer", ge=2)] | None = None
+    chunked_prefill_size: (
+        Annotated[int, _flag("most tokens in one step; by default it suits the model", ge=1)] | None
+    ) = None
+    max_total_tokens: Annotated[int, _flag("most tokens in the KV cache", ge=16)] | None = None
+    max_running_requests: Annotated[int, _flag("most requests that run together", ge=1)] = 256
+    mem_fraction_static: (
+        Annotated[
+            float, _flag("the server's share of memory: 0.9 of a GPU, 0.6 on a CPU", gt=0, le=1)
+        ]
+        | None
+    ) = None
+    image_cache_tiles: Annotated[int, _flag("tiles whose features stay cached", ge=1)] = 256
+    image_decoders: Annotated[int, _flag("processes that decode images", ge=1)] | None = None
+    disable_radix_cache: Annotated[bool, _flag("reuse no prefix", "--disable-radix")] = False
+    disable_cuda_graph: Annotated[bool, _flag("launch every kernel from Python")] = False
+
+    # Recovery
+    no_standby: Annotated[bool, _flag("keep no spare worker; a new one loads the weights")] = False
+    watchdog_timeout: Annotated[
+        float, _flag("seconds without progress after which a worker is replaced", gt=0)
+    ] = 30
+    quarantine_seconds: Annotated[
+        float, _flag("how long a request that killed workers is refused", ge=0)
+    ] = 3600
+    drain_timeout: Annotated[
+        float, _flag("seconds that running requests get after SIGTERM", ge=0)
+    ] = 25
+    inject_fault: Annotated[
+        tuple[str, ...],
+        _flag("for drills: KIND:TOKEN_ID, KIND:tower:WIDTH, KIND:decoder:WIDTH or KIND:batch:ROWS"),
+    ] = ()
+
+    # Limits
+    max_body_bytes: Annotated[int, _flag("the size of a request's body", ge=1)] = 256 * MIB
+    max_json_depth: Annotated[int, _flag("the nesting of a body", ge=1, le=200)] = 64
+    max_json_values: Annotated[int, _flag("the values in a body", ge=1)] = 5_000_000
+    max_images_per_request: Annotated[int, _flag("the images of one prompt", ge=0)] = 64
+    max_image_pixels: Annotated[int, _flag("the pixels of one image", ge=1)] = 128_000_000
+    max_batch_size: Annotated[int, _flag("the answers of one call: prompts times n", ge=1)] = 4096
+    max_choices: Annotated[int, _flag("the largest n", ge=1)] = 128
+    max_stop_strings: Annotated[int, _flag("the stop strings of one prompt", ge=0)] = 32
+    max_stop_length: Annotated[int, _flag("the characters of a stop string", ge=1)] = 1024
+    max_queued_requests: Annotated[int, _flag("live requests, running ones included", ge=1)] = 8192
+    max_queued_bytes: Annotated[int, _flag("the memory that live requests hold", ge=1)] = 4096 * MIB
+    image_timeout: Annotated[float, _flag("seconds to decode one image", gt=0)] = 30
+    client_timeout: Annotated[
+        float, _flag("seconds for which a client may stall while it sends or reads", gt=0)
+    ] = 60
+
+    @property
+    def model_name(self) -> str:
+        return self.served_model_name or self.model_path
