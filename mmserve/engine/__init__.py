@@ -1,0 +1,1 @@
+"""What runs in each step, and what happens when one fails. Plain Python, with no tensors."""

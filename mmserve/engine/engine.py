@@ -1,0 +1,208 @@
+"""The worker's loop: plan a step, launch it, and report the one before.
+
+It also handles the failures that a process survives. A step that raises is undone and run again in
+halves, and a request is convicted only if it fails alone while the canary passes.
+"""
+
+import logging
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from mmserve.engine.pages import PAGE_SIZE, pages_for
+from mmserve.engine.plan import NOT_FINITE, Chunk, Launched, Outcome, Plan, Runner
+from mmserve.engine.scheduler import Scheduler
+from mmserve.engine.sequence import Sequence
+from mmserve.ipc.messages import (
+    Failure,
+    Load,
+    Message,
+    NeedPixels,
+    Progress,
+    Retrying,
+    Submit,
+    Token,
+)
+from mmserve.ipc.recorder import Recorder
+
+_THROTTLE_SECONDS = 10
+
+log = logging.getLogger(__name__)
+
+
+class _InFlight(NamedTuple):
+    number: int
+    plan: Plan
+    launched: Launched
+
+
+class Engine:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        recorder: Recorder,
+        send: Callable[[Message], None],
+    ) -> None:
+        self._scheduler, self._runner, self._recorder = scheduler, runner, recorder
+        self._send = send
+        self._sequences: dict[int, Sequence] = {}
+        self._in_flight: _InFlight | None = None
+        self._launched = 0
+        self._retries = self._memory_retries = 0
+        self._news = Progress(0, Load(), [], [], [])
+
+    def submit(self, message: Submit) -> None:
+        sequence = Sequence(message.id, message.request, message.output)
+        if pages_for(sequence.final_length) > self._scheduler.pages.size:
+            cause = "the KV cache became too small for this request when the model was reloaded"
+            self._news.failures.append(Failure(sequence.id, False, cause))
+            return
+        self._sequences[sequence.id] = sequence
+        self._scheduler.add(sequence)
+        if message.alone_until:
+            self._scheduler.put_on_trial([(sequence, message.alone_until)])
+
+    def abort(self, id: int) -> None:
+        if sequence := self._sequences.pop(id, None):
+            self._scheduler.remove(sequence)
+
+    def turn(self) -> bool:
+        """Does one step's work. False if there is none until a message arrives."""
+        if self._scheduler.suspects:
+            self._settle()  # a trial proves nothing if another step overlaps it
+        plan = self._scheduler.plan()
+        if wanted := self._scheduler.features.take_wanted():
+            self._send(NeedPixels(wanted))
+        if plan:
+            self._launch(plan)
+        elif self._in_flight:
+            self._settle()
+        else:
+            if self._news.failures or self._news.load != self._load():
+                self._report(self._launched)
+            return False
+        return True
+
+    def _launch(self, plan: Plan) -> None:
+        self._launched += 1
+        self._recorder.record(
+            self._launched, [(c.sequence.id, c.start, c.through) for c in plan.chunks]
+        )
+        try:
+            launched = self._runner.launch(plan)
+        except Exception as error:
+            log.debug("a step failed", exc_info=True)
+            cause, out_of_memory = _describe(error), isinstance(error, MemoryError)
+        else:
+            self._settle()
+            self._in_flight = _InFlight(self._launched, plan, launched)
+            if launched.is_done():
+                self._settle()
+            return
+        # Outside the handler, whose traceback keeps the step's tensors alive.
+        self._runner.recover()
+        self._scheduler.undo(plan)
+        self._settle()
+        self._narrow_down(plan, cause, out_of_memory)
+        self._report(self._launched)
+
+    def _settle(self) -> None:
+        """Waits for the step in flight. This is the only wait on the device."""
+        if not self._in_flight:
+            return
+        (number, plan, launched), self._in_flight = self._in_flight, None
+        outcome = launched.wait()
+        for encode in plan.encodes:
+            if encode.end == len(encode.features.slots):
+                self._scheduler.features.unstage(encode.features)
+        chunks = (chunk for chunk in plan.chunks if chunk.end > chunk.start)
+        for chunk, token, logprob in zip(chunks, outcome.tokens, outcome.logprobs, strict=True):
+            if chunk.attempt != chunk.sequence.attempt:
+                continue
+            if token == NOT_FINITE:
+                self._retry_cold(chunk)
+            else:
+                self._accept(chunk, token, logprob, outcome)
+        self._report(number)
+
+    def _accept(self, chunk: Chunk, token: int, logprob: float, outcome: Outcome) -> None:
+        sequence = chunk.sequence
+        self._scheduler.complete(chunk)
+        if sequence.score_from < sequence.prompt_length:
+            self._news.scores += outcome.scores.get(sequence.id, ())
+            sequence.score_from = max(sequence.score_from, chunk.end + 1)
+        finish: Literal["stop", "length"] | None = None
+        if chunk.draws:
+            sequence.tokens.append(token)
+        elif chunk.end < sequence.final_length:
+            return
+        if chunk.draws and token in sequence.sampling.stop_token_ids:
+            finish = "stop"
+        elif len(sequence.tokens) == sequence.final_length:
+            finish = "length"
+        drawn, top = token if chunk.draws else None, outcome.top.get(sequence.id)
+        self._news.tokens.append(
+            Token(sequence.id, drawn, logprob, top, finish, sequence.cached_tokens)
+        )
+        if finish:
+            self.abort(sequence.id)
+
+    def _retry_cold(self, chunk: Chunk) -> None:
+        """The NaN may have come from a cache, so the request gets one more try without any."""
+        sequence, was_cold = chunk.sequence, chunk.sequence.cold
+        self._scheduler.distrust(sequence)
+        if was_cold:
+            self._convict(sequence, "the model's logits for it are not finite")
+        else:
+            self._scheduler.put_on_trial([(sequence, chunk.through)])
+
+    def _narrow_down(self, plan: Plan, cause: str, out_of_memory: bool) -> None:
+        scheduler = self._scheduler
+        members = [(c.sequence, c.through) for c in plan.chunks if c.attempt == c.sequence.attempt]
+        on_trial = any(sequence.trial for sequence, _ in members)
+        self._retries += 1
+        self._memory_retries += out_of_memory
+        can_shrink = out_of_memory and min(plan.cost, scheduler.budget.limit) > PAGE_SIZE
+        if can_shrink:
+            scheduler.budget.lower(min(plan.cost, scheduler.budget.limit) // 2, _THROTTLE_SECONDS)
+        if len(plan.chunks) == 1 and on_trial and not can_shrink:
+            self._convict(members[0][0], cause)
+            return
+        if not on_trial:
+            self._send(Retrying(cause, len(plan.chunks)))
+        if len(plan.chunks) > 1:
+            # In case the size itself is the cause. A conviction lifts the cap.
+            scheduler.batch_cap.lower(len(plan.chunks) // 2, _THROTTLE_SECONDS)
+        scheduler.put_on_trial(members[: len(members) // 2])
+        scheduler.put_on_trial(members[len(members) // 2 :])
+
+    def _convict(self, sequence: Sequence, cause: str) -> None:
+        # If this raises, the engine is at fault: the worker dies and is replaced.
+        self._runner.run_canary(with_image=bool(sequence.request.images))
+        self.abort(sequence.id)
+        self._news.failures.append(Failure(sequence.id, True, cause))
+        self._scheduler.batch_cap.restore()
+        self._scheduler.budget.restore()
+
+    def _report(self, step: int) -> None:
+        self._news.step, self._news.load = step, self._load()
+        self._send(self._news)
+        self._news = Progress(step, self._news.load, [], [], [])
+
+    def _load(self) -> Load:
+        scheduler = self._scheduler
+        return Load(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            pages_in_use=scheduler.pages.size - scheduler.pages.free,
+            feature_tiles_in_use=scheduler.features.tiles_in_use,
+            preemptions=scheduler.preemptions,
+            step_retries=self._retries,
+            out_of_memory_retries=self._memory_retries,
+        )
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return "out of memory"
+    return f"{type(error).__name__}: {error}".splitlines()[0]

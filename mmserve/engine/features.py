@@ -1,0 +1,113 @@
+"""The cache of image features: which tile slots hold which image, and how far it is encoded."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from typing import Any
+
+from mmserve.request import Image
+from mmserve_vision.layout import Layout
+
+CANARY_SLOT = 0
+
+
+@dataclass(slots=True, eq=False)
+class Features:
+    digest: bytes
+    layout: Layout
+    slots: list[int]
+    staged_bytes: int = 0
+    pixels: Any = None
+    """The runner's copy, from its arrival until the last tile is encoded."""
+    encoded: int = 0
+    """Tiles that steps so far have encoded, those in flight included."""
+    users: int = 0
+
+    @property
+    def complete(self) -> bool:
+        return self.encoded == len(self.slots)
+
+
+class FeatureCache:
+    """Bounds both the features and the pixels that wait for the tower."""
+
+    def __init__(self, tiles: int, tile_bytes: int, staging_bytes: int) -> None:
+        self._tiles, self._tile_bytes, self._staging_limit = tiles, tile_bytes, staging_bytes
+        self._free = list(range(tiles, CANARY_SLOT, -1))
+        self._by_digest: dict[bytes, Features] = {}
+        self._idle: OrderedDict[Features, None] = OrderedDict()  # least recently used first
+        self._idle_tiles = 0
+        self._staged_bytes = 0
+        self._wanted: list[bytes] = []
+
+    @property
+    def tiles_in_use(self) -> int:
+        return self._tiles - len(self._free) - self._idle_tiles
+
+    def hold(self, image: Image) -> Features | None:
+        """Pins the image's features, or room for them. None if there is no room now."""
+        features = self._by_digest.get(image.digest) or self._reserve(image)
+        if features:
+            features.users += 1
+            self._wake(features)
+        return features
+
+    def release(self, features: Features) -> None:
+        features.users -= 1
+        if features.users:
+            return
+        if features.complete and self._by_digest.get(features.digest) is features:
+            self._idle[features] = None
+            self._idle_tiles += len(features.slots)
+        else:
+            self._discard(features)
+
+    def take_wanted(self) -> list[bytes]:
+        """The digests whose pixels the front should send."""
+        wanted, self._wanted = self._wanted, []
+        return wanted
+
+    def deliver(self, digest: bytes, pixels: Any) -> None:
+        features = self._by_digest.get(digest)
+        if features and not features.complete and features.pixels is None:
+            features.pixels = pixels
+
+    def unstage(self, features: Features) -> None:
+        self._staged_bytes -= features.staged_bytes
+        features.staged_bytes, features.pixels = 0, None
+
+    def forget(self, digest: bytes) -> None:
+        """Makes the next user encode the image again. Present users keep what they hold."""
+        features = self._by_digest.get(digest)
+        if features and features.complete:
+            del self._by_digest[digest]
+            if not features.users:
+                self._discard(features)
+
+    def _reserve(self, image: Image) -> Features | None:
+        tiles, (width, height) = image.layout.tiles, image.layout.size
+        staged = 3 * width * height + tiles * self._tile_bytes
+        if self._staged_bytes and self._staged_bytes + staged > self._staging_limit:
+            return None
+        if tiles > len(self._free) + self._idle_tiles:
+            return None
+        while len(self._free) < tiles:
+            self._discard(next(iter(self._idle)))
+        slots = [self._free.pop() for _ in range(tiles)]
+        features = self._by_digest[image.digest] = Features(
+            image.digest, image.layout, slots, staged
+        )
+        self._staged_bytes += staged
+        self._wanted.append(image.digest)
+        return features
+
+    def _wake(self, features: Features) -> None:
+        if features in self._idle:
+            del self._idle[features]
+            self._idle_tiles -= len(features.slots)
+
+    def _discard(self, features: Features) -> None:
+        self._wake(features)
+        self.unstage(features)
+        self._free += features.slots
+        if self._by_digest.get(features.digest) is features:
+            del self._by_digest[features.digest]

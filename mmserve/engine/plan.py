@@ -1,0 +1,67 @@
+"""One step's work, and the runner that does it."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from mmserve.engine.features import Features
+from mmserve.engine.sequence import Sequence
+from mmserve.ipc.messages import Score, TopLogprobs
+
+
+class Chunk(NamedTuple):
+    """Positions of one sequence. It is empty if only the sequence's image is worked on."""
+
+    sequence: Sequence
+    attempt: int
+    start: int
+    end: int
+    draws: bool
+    through: int
+    """Like `end`, but including the images that the step encodes for it."""
+
+
+class Encode(NamedTuple):
+    """Tiles of one image that go through the tower."""
+
+    features: Features
+    start: int
+    end: int
+
+
+@dataclass(slots=True)
+class Plan:
+    chunks: list[Chunk] = field(default_factory=list)
+    encodes: list[Encode] = field(default_factory=list)
+    cost: int = 0
+    """In tokens; a tile counts as the tokens that take as long."""
+
+
+NOT_FINITE = -1
+
+
+class Outcome(NamedTuple):
+    """Holds one token and logprob for each chunk that is not empty."""
+
+    tokens: list[int]
+    """NOT_FINITE where the chunk's logits were not, whether or not it drew."""
+    logprobs: list[float]
+    top: dict[int, TopLogprobs]
+    scores: dict[int, list[Score]]
+    """Like `top`, by the sequence's id."""
+
+
+class Launched(Protocol):
+    def is_done(self) -> bool: ...
+
+    def wait(self) -> Outcome: ...
+
+
+class Runner(Protocol):
+    def launch(self, plan: Plan) -> Launched:
+        """Raises MemoryError if the step did not fit."""
+
+    def recover(self) -> None:
+        """Cleans up after a failed launch. Raises if the device is beyond use."""
+
+    def run_canary(self, with_image: bool) -> None:
+        """Raises unless a tiny built-in request gives finite logits."""

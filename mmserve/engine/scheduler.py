@@ -1,0 +1,252 @@
+"""Decides what each step computes.
+
+There is one rule: a step spends one budget on the gaps between tokens known and tokens computed.
+Chunked prefill, decoding, prefix hits, preemption and replay after a crash are all that rule.
+
+Planning needs the number of tokens but never their values, so a step can be planned while the one
+before it runs. After `plan` comes `undo`, before any other plan, or later `complete`.
+"""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import count
+from typing import NamedTuple
+
+from mmserve.engine.features import FeatureCache
+from mmserve.engine.pages import PAGE_SIZE, PagePool, pages_for
+from mmserve.engine.plan import Chunk, Encode, Plan
+from mmserve.engine.sequence import SCRATCH_ROW, Sequence
+from mmserve.engine.throttle import Throttle
+
+
+class Capacity(NamedTuple):
+    rows: int
+    step_tokens: int
+    chunk_tokens: int
+    tile_cost: int
+    reuse_prefixes: bool = True
+
+
+class Scheduler:
+    def __init__(self, capacity: Capacity, pages: PagePool, features: FeatureCache) -> None:
+        self.capacity, self.pages, self.features = capacity, pages, features
+        self.batch_cap = Throttle(capacity.rows)
+        self.budget = Throttle(capacity.step_tokens)
+        self.waiting: deque[Sequence] = deque()
+        self.running: dict[Sequence, None] = {}  # oldest first
+        self.suspects: dict[Sequence, None] = {}
+        self.preemptions = 0
+        self._free_rows = list(range(capacity.rows, SCRATCH_ROW, -1))
+        self._trials = count(1)
+        self._trial_is_next = True
+        self._steps = 0
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence in self.running:
+            self._release(sequence)
+        else:
+            self.waiting.remove(sequence)
+        self.suspects.pop(sequence, None)
+
+    def put_on_trial(self, group: Iterable[tuple[Sequence, int]]) -> None:
+        """Keeps these sequences apart from all others, each until it has passed a position."""
+        trial = next(self._trials)
+        for sequence, until in group:
+            sequence.trial, sequence.trial_until = trial, max(until, sequence.trial_until)
+            self.suspects[sequence] = None
+
+    def distrust(self, sequence: Sequence) -> None:
+        """Drops all that a running sequence computed or reused, and queues it to start cold."""
+        self.pages.unpublish(sequence.pages)
+        for image in sequence.request.images:
+            self.features.forget(image.digest)
+        sequence.cold = True
+        self._requeue(sequence)
+
+    def plan(self) -> Plan | None:
+        self._grow()
+        self._admit()
+        self._prepare_prompts()
+        for group in self._groups():
+            plan = self._fill(group)
+            if plan.chunks:
+                self._trial_is_next = not plan.chunks[0].sequence.trial
+                return plan
+        return None
+
+    def undo(self, plan: Plan) -> None:
+        for chunk in plan.chunks:
+            chunk.sequence.computed = chunk.start
+            chunk.sequence.known -= chunk.draws
+            chunk.sequence.history_is_set = False
+        for encode in plan.encodes:
+            encode.features.encoded = encode.start
+
+    def complete(self, chunk: Chunk) -> None:
+        """Notes that a chunk gave finite logits. Only now may others reuse its pages."""
+        sequence = chunk.sequence
+        if sequence.trial and chunk.end >= sequence.trial_until:
+            sequence.trial = sequence.trial_until = 0
+            del self.suspects[sequence]
+        if self.capacity.reuse_prefixes and not sequence.cold:
+            for index in range(sequence.published_pages, chunk.end // PAGE_SIZE):
+                self.pages.publish(sequence.pages[index], sequence.page_key(index))
+                sequence.published_pages = index + 1
+
+    # Pages and rows
+
+    def _grow(self) -> None:
+        """Gives every known token a page, at the cost of the youngest sequences."""
+        for sequence in [s for s in self.running if s.known > PAGE_SIZE * len(s.pages) and s.gap]:
+            while not self.pages.free and sequence in self.running:
+                self._requeue(next(reversed(self.running)))
+                self.preemptions += 1
+            if sequence in self.running:
+                sequence.pages.append(self.pages.allocate())
+
+    def _admit(self) -> None:
+        while self.waiting and self._free_rows:
+            sequence = self.waiting[0]
+            total = pages_for(sequence.known)
+            keys = map(sequence.page_key, range(sequence.reusable_pages))
+            # A spare page for each one running, or the newcomer would be preempted at once.
+            if self.pages.free_pages_needed(keys, total) + len(self.running) > self.pages.free:
+                return
+            self.running[self.waiting.popleft()] = None
+            sequence.row = self._free_rows.pop()
+            self._reuse_prefix(sequence)
+            sequence.pages.extend(self.pages.allocate() for _ in range(total - len(sequence.pages)))
+
+    def _reuse_prefix(self, sequence: Sequence) -> None:
+        """Skips what others have computed, also since this sequence was admitted."""
+        for index in range(sequence.computed // PAGE_SIZE, sequence.reusable_pages):
+            if (page := self.pages.share(sequence.page_key(index))) is None:
+                return
+            if index < len(sequence.pages):
+                self.pages.release([sequence.pages[index]])
+                sequence.pages[index] = page
+            else:
+                sequence.pages.append(page)
+            if sequence.known == sequence.prompt_length:
+                sequence.cached_tokens += (index + 1) * PAGE_SIZE - sequence.computed
+            sequence.computed = (index + 1) * PAGE_SIZE
+
+    def _requeue(self, sequence: Sequence) -> None:
+        self._release(sequence)
+        if sequence.known == sequence.prompt_length:
+            sequence.cached_tokens = 0
+        self.waiting.appendleft(sequence)
+
+    def _release(self, sequence: Sequence) -> None:
+        """The one place where a sequence gives back its row, pages and features."""
+        del self.running[sequence]
+        self._free_rows.append(sequence.row)
+        self.pages.release(reversed(sequence.pages))  # so that a prefix outlives its tail
+        del sequence.pages[:]
+        while sequence.features:
+            self.features.release(sequence.features.popitem()[1])
+        sequence.known = len(sequence.tokens)
+        sequence.computed = sequence.published_pages = 0
+        sequence.history_is_set = False
+        sequence.attempt += 1
+
+    # Images
+
+    def _prepare_prompts(self) -> None:
+        """Lets go of the images that sequences have passed, and holds those that come next.
+
+        Each takes its images in order. So whoever holds any holds the one that it needs next, and
+        can always go on and let go: a full cache never deadlocks.
+        """
+        prefilling = [s for s in self.running if s.features or s.computed < s.known - 1]
+        for sequence in prefilling:
+            self._reuse_prefix(sequence)
+            images = sequence.request.images
+            for index in [i for i in sequence.features if images[i].end <= sequence.computed]:
+                self.features.release(sequence.features.pop(index))
+        for sequence in self.running:
+            if sequence.computed < sequence.prompt_length and not self._hold_images(sequence):
+                return  # or small images could starve a large one
+
+    def _hold_images(self, sequence: Sequence) -> bool:
+        for index, image in enumerate(sequence.request.images):
+            if image.end > sequence.computed and index not in sequence.features:
+                if (features := self.features.hold(image)) is None:
+                    return False
+                sequence.features[index] = features
+        return True
+
+    # Spending the budget
+
+    def _groups(self) -> Iterator[list[Sequence]]:
+        """The sets of sequences that may share a step. Trials take turns with everyone else."""
+        if not self.suspects:
+            yield list(self.running)
+            return
+        trials: dict[int, list[Sequence]] = {0: []}
+        for sequence in self.running:
+            trials.setdefault(sequence.trial, []).append(sequence)
+        innocent = trials.pop(0)
+        if not self._trial_is_next:
+            yield innocent
+        yield from trials.values()
+        yield innocent
+
+    def _fill(self, group: list[Sequence]) -> Plan:
+        plan, budget, cap = Plan(), self.budget.limit, self.batch_cap.limit
+        self._steps += 1
+        if len(group) > min(cap, budget):
+            group.sort(key=lambda sequence: sequence.last_step)  # not all fit, so they take turns
+        else:
+            group.sort(key=lambda sequence: sequence.gap > 1)  # streams go before prompts
+        for sequence in group:
+            if plan.cost >= budget or len(plan.chunks) == cap:
+                break
+            if gap := sequence.gap:
+                self._add_chunk(plan, sequence, gap, budget)
+        return plan
+
+    def _add_chunk(self, plan: Plan, sequence: Sequence, gap: int, budget: int) -> None:
+        if sequence.trial and gap > 1 and sequence.known > sequence.prompt_length:
+            gap -= 1  # a suspect that was decoding must go through the decode kernels again
+        start = sequence.computed
+        end = start + min(gap, budget - plan.cost, self.capacity.chunk_tokens)
+        through = 0
+        if start < sequence.prompt_length:
+            end, through = self._add_images(plan, sequence, end, budget)
+        if end == start and not through:
+            return
+        draws = end == sequence.known < sequence.final_length
+        plan.chunks.append(Chunk(sequence, sequence.attempt, start, end, draws, max(end, through)))
+        plan.cost += end - start
+        sequence.computed, sequence.last_step = end, self._steps
+        sequence.known += draws
+
+    def _add_images(self, plan: Plan, sequence: Sequence, end: int, budget: int) -> tuple[int, int]:
+        """Encodes what the positions up to `end` need, as far as the budget goes.
+
+        Returns where the chunk has to end, and the end of the last image that was worked on.
+        """
+        start, through, tile_cost = sequence.computed, 0, self.capacity.tile_cost
+        for index, image in enumerate(sequence.request.images):
+            if image.end <= start or image.start >= end:
+                continue
+            features = sequence.features.get(index)
+            if features and features.pixels is not None and not features.complete:
+                # One tile may overdraw the budget, or a costly tower would never get its turn.
+                affordable = max((budget - plan.cost) // tile_cost, not plan.encodes)
+                if tiles := min(len(features.slots) - features.encoded, affordable):
+                    plan.encodes.append(
+                        Encode(features, features.encoded, features.encoded + tiles)
+                    )
+                    features.encoded += tiles
+                    plan.cost += tiles * tile_cost
+                    through = image.end
+            if features and features.complete:
+                continue
+            # A few tokens before an image that is on its way are not worth a pass of their own.
+            end = start if features and image.start - start < PAGE_SIZE else max(start, image.start)
+        return min(end, start + max(budget - plan.cost, 0)), through

@@ -1,0 +1,71 @@
+"""A request inside the engine."""
+
+from array import array
+from hashlib import sha256
+
+from mmserve.engine.features import Features
+from mmserve.engine.pages import PAGE_SIZE
+from mmserve.request import Request
+
+SCRATCH_ROW = 0
+
+
+class Sequence:
+    """Has tokens that are known and tokens that are computed. Steps close the gap."""
+
+    def __init__(self, id: int, request: Request, output: list[int] | None = None) -> None:
+        self.id = id
+        self.request = request
+        self.sampling = request.sampling
+        self.prompt_length = request.prompt_length
+        self.final_length = self.prompt_length + self.sampling.max_new_tokens
+        self.tokens = array("i", request.prompt)
+        self.tokens.extend(output or ())
+        self.score_from = request.score_from or self.prompt_length
+        self.cached_tokens = 0
+
+        self.known = len(self.tokens)
+        """One more than `tokens` holds while a step in flight is drawing the next."""
+        self.computed = 0
+        """Positions whose KV is written, or will be by a step in flight."""
+        self.row = SCRATCH_ROW
+        self.pages = array("i")
+        self.published_pages = 0
+        self.features: dict[int, Features] = {}
+        """What it holds, by the image's index."""
+        self.history_is_set = False
+        self.attempt = 0
+        """Rises when it gives up its pages, which voids its part in any step in flight."""
+        self.last_step = 0
+
+        self.trial = 0
+        """A suspect shares steps only with suspects of the same number, up to `trial_until`."""
+        self.trial_until = 0
+        self.cold = False
+        """It produced a NaN once, so it neither reads nor feeds the prefix cache."""
+        self._page_keys: list[bytes] = []
+
+    @property
+    def gap(self) -> int:
+        if self.prompt_length < self.final_length == self.known:
+            return 0  # nothing is ever drawn from the last token
+        return self.known - self.computed
+
+    @property
+    def reusable_pages(self) -> int:
+        """Leading pages that may come from the cache: none that holds a position needing logits."""
+        wanted = self.score_from if self.score_from < self.prompt_length else len(self.tokens)
+        return 0 if self.cold else (wanted - 1) // PAGE_SIZE
+
+    def page_key(self, index: int) -> bytes:
+        """Names all tokens and images up to the end of this page."""
+        keys = self._page_keys
+        while len(keys) <= index:
+            start = len(keys) * PAGE_SIZE
+            key = sha256(keys[-1] if keys else bytes(32))
+            key.update(self.tokens[start : start + PAGE_SIZE])
+            for image in self.request.images:
+                if start <= image.start < start + PAGE_SIZE:
+                    key.update(image.digest)
+            keys.append(key.digest())
+        return keys[index]
