@@ -1,0 +1,1 @@
+"""One step on the device, and the processes that own the device."""

@@ -1,0 +1,66 @@
+"""The sizes that steps are padded to, so that a few CUDA graphs serve them all."""
+
+from bisect import bisect_left
+from typing import NamedTuple
+
+from mmserve_kernels.attention import QUERY_TILE
+
+HEAD_ROWS = 256
+"""Logits are computed this many rows at a time, which bounds their memory."""
+
+MAX_GRAPH_TOKENS = 2048
+"""A larger step keeps the GPU busy for longer than Python takes to launch it."""
+
+_ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, HEAD_ROWS)
+_TOKENS = (32, *range(64, 1024, 64), *range(1024, MAX_GRAPH_TOKENS + 1, 128))
+_TILES = (1, 2, 4, 8, 16)
+_SPARE_QUERY_TILES = 16  # each prompt in a step may end in a partial one
+
+
+class Shape(NamedTuple):
+    """The room that one pass of the decoder has."""
+
+    tokens: int
+    decodes: int
+    query_tiles: int
+
+
+class Buckets:
+    def __init__(self, rows: int, step_tokens: int, tower_tiles: int, pads: bool) -> None:
+        self._pads = pads
+        self.rows = _up_to(_ROWS, rows)
+        self.tiles = [size for size in _TILES if size <= tower_tiles]
+        self.shapes = [Shape(size, size, 0) for size in self.rows] + [
+            Shape(size, min(size, rows), size // QUERY_TILE + _SPARE_QUERY_TILES)
+            for size in _up_to(_TOKENS, step_tokens)
+        ]
+
+    @property
+    def max_tokens(self) -> int:
+        return max(shape.tokens for shape in self.shapes)
+
+    def fit_shape(self, needed: Shape) -> Shape:
+        for shape in self.shapes if self._pads else ():
+            if (
+                shape.tokens >= needed.tokens
+                and shape.decodes >= needed.decodes
+                and shape.query_tiles >= needed.query_tiles
+            ):
+                return shape
+        return needed
+
+    def fit_rows(self, rows: int) -> int:
+        return self.rows[bisect_left(self.rows, rows)] if self._pads else rows
+
+    def split_tiles(self, tiles: int) -> list[int]:
+        """Tower batches that add up exactly: a padding tile would cost as much as a real one."""
+        sizes = []
+        while tiles:
+            sizes.append(max(size for size in self.tiles if size <= tiles))
+            tiles -= sizes[-1]
+        return sizes
+
+
+def _up_to(sizes: tuple[int, ...], limit: int) -> list[int]:
+    """The sizes up to the first that holds the limit."""
+    return list(sizes[: bisect_left(sizes, limit) + 1])

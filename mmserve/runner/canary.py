@@ -1,0 +1,31 @@
+"""A tiny built-in request, which tells a bad request from a bad engine.
+
+It has a page, a row and a feature slot of its own, so it can run however full the engine is.
+"""
+
+from array import array
+
+from mmserve.engine.features import CANARY_SLOT, Features
+from mmserve.engine.pages import CANARY_PAGE
+from mmserve.engine.plan import Chunk, Encode, Plan
+from mmserve.engine.sequence import Sequence
+from mmserve.models.spec import ModelSpec
+from mmserve.request import IMAGE_SLOT, Image, Request, Sampling
+from mmserve.runner.encoder import grey_picture
+
+
+def canary_plan(spec: ModelSpec, with_image: bool) -> Plan:
+    """One token: the first of the vocabulary, or the first feature row of a grey picture."""
+    sampling = Sampling(max_new_tokens=1)
+    encodes = []
+    if with_image and spec.vision:
+        picture, layout = grey_picture(spec.vision)
+        image = Image(b"", layout, ((0, layout.tokens),))
+        prompt = array("i", [IMAGE_SLOT]).tobytes()
+        sequence = Sequence(0, Request(prompt=prompt, sampling=sampling, images=(image,)))
+        sequence.features[0] = Features(b"", layout, [CANARY_SLOT] * layout.tiles, pixels=picture)
+        encodes.append(Encode(sequence.features[0], 0, 1))
+    else:
+        sequence = Sequence(0, Request(prompt=array("i", [0]).tobytes(), sampling=sampling))
+    sequence.pages.append(CANARY_PAGE)
+    return Plan([Chunk(sequence, 0, start=0, end=1, draws=True, through=1)], encodes)

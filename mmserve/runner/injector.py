@@ -1,0 +1,57 @@
+"""A runner that fails on purpose, for drills. The engine cannot tell it from a real fault."""
+
+import torch
+
+from mmserve.drills import Fault, fail_on_host
+from mmserve.engine.plan import Plan
+from mmserve.runner.outcome import PendingOutcome
+from mmserve.runner.runner import ModelRunner
+from mmserve.runner.store import Store
+
+
+class FaultyRunner(ModelRunner):
+    """It waits for the device in every step, to see the tokens that only the device knows."""
+
+    def __init__(self, store: Store, faults: list[Fault]) -> None:
+        super().__init__(store)
+        self._faults = faults
+        self._plan: Plan | None = None
+
+    def _launch(self, plan: Plan) -> PendingOutcome:
+        is_canary = plan.chunks[0].sequence.id == 0
+        self._plan = None if is_canary else plan
+        return super()._launch(plan)
+
+    def _encode(self, plan: Plan) -> None:
+        super()._encode(plan)
+        for features, start, _ in plan.encodes if self._plan else ():
+            for kind, trigger, width in self._faults:
+                if trigger == "tower" and features.layout.size[0] == width:
+                    assert self._store.spec.vision
+                    rows = self._store.spec.vision.rows_per_tile
+                    first = features.slots[start] * rows
+                    self._fail(kind, self._store.features[first : first + rows])
+
+    def _embed(self, tokens: int) -> None:
+        super()._embed(tokens)
+        if not self._plan:
+            return
+        sources = self._inputs.device.sources[: sum(c.end - c.start for c in self._plan.chunks)]
+        drawn = self._last_tokens[(-sources - 1).clamp(min=0)]
+        ids = torch.where(sources < 0, drawn, sources).tolist()
+        for kind, trigger, value in self._faults:
+            if trigger == "token" and value < len(self._has_token):
+                for index in (index for index, id in enumerate(ids) if id == value):
+                    self._fail(kind, self._residual[index])
+            elif trigger == "batch" and len(self._plan.chunks) > value:
+                self._fail(kind, self._residual)
+
+    def _fail(self, kind: str, activations: torch.Tensor) -> None:
+        if kind == "nan":
+            activations.fill_(torch.nan)
+        elif kind == "assert" and activations.is_cuda:
+            activations[torch.tensor([len(activations)], device=activations.device)]  # out of range
+        elif kind == "oom":
+            torch.empty(1 << 50, dtype=torch.uint8, device=activations.device)
+        else:
+            fail_on_host(kind)

@@ -1,0 +1,189 @@
+"""A step's inputs, packed into one buffer of int32 words and uploaded in one copy."""
+
+import struct
+from array import array
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from mmserve.engine.pages import PAGE_SIZE, pages_for
+from mmserve.engine.plan import Chunk
+from mmserve.engine.sequence import Sequence
+from mmserve.request import MAX_LOGIT_BIASES, MAX_STOP_TOKENS
+from mmserve.runner.buckets import Buckets, Shape
+from mmserve.runner.store import Store
+from mmserve_kernels.attention import QUERY_TILE, AttentionBatch
+from mmserve_kernels.sampling import ROW_WORDS, pack_row
+from mmserve_vision.layout import NEWLINE
+
+_NO_SLOT = -1
+_BIAS = struct.Struct("<if")
+
+
+class Sections(NamedTuple):
+    """The buffer's parts. Each has a fixed address, as a graph needs."""
+
+    sources: Any
+    """Where each token's embedding comes from; see `embed`."""
+    positions: Any
+    slots: Any
+    counts: Any
+    decodes: Any
+    query_tiles: Any
+    last_tokens: Any
+    """For each sequence, the index of its chunk's last token."""
+    sampling: Any
+    heap: Any
+    """Lists of pages and of biases. It comes last, so that only its used part is copied."""
+
+
+class _Draft:
+    """The content of the sections while it is being gathered."""
+
+    def __init__(self) -> None:
+        self.sources, self.positions, self.slots = array("i"), array("i"), array("i")
+        self.decodes, self.last_tokens, self.heap = array("i"), array("i"), array("i")
+        self.query_tiles: list[tuple[int, int, int, int]] = []
+        self.sampling: list[bytes] = []
+
+
+class Inputs:
+    def __init__(self, store: Store, buckets: Buckets) -> None:
+        self._spec, self._buckets = store.spec, buckets
+        self._newline_source = store.spec.decoder.vocab_size + len(store.features) - 1
+        plan = store.plan
+        self.max_tokens = tokens = max(plan.step_tokens, buckets.max_tokens)
+        self.max_rows = rows = max(plan.rows, buckets.rows[-1])
+        query_tiles = max(tokens // QUERY_TILE + rows, buckets.shapes[-1].query_tiles)
+        heap_per_row = pages_for(store.spec.context_length) + 2 * (
+            MAX_LOGIT_BIASES + MAX_STOP_TOKENS
+        )
+        sizes = [tokens, tokens, tokens, 2, 4 * rows, 4 * query_tiles, rows, ROW_WORDS * rows]
+        self._starts = [0, *accumulate(size + -size % 4 for size in sizes)]
+        words = self._starts[-1] + rows * heap_per_row
+
+        self._buffer = torch.zeros(words, dtype=torch.int32, device=store.device)
+        self.device = self._split(self._buffer)
+        # Two host copies take turns, since the step in flight may still be reading its own.
+        on_gpu = store.device.type == "cuda"
+        self._hosts = [torch.zeros(words, dtype=torch.int32, pin_memory=on_gpu) for _ in range(2)]
+        self._host_sections = [self._split(host.numpy()) for host in self._hosts]
+        self._copied = [torch.cuda.Event() for _ in self._hosts] if on_gpu else None
+        self._turn = 0
+
+    def upload(self, chunks: list[Chunk]) -> Shape:
+        """Returns the room that the step was padded to."""
+        draft = _Draft()
+        for chunk in chunks:
+            self._add_tokens(draft, chunk)
+            self._add_sampling(draft, chunk)
+        needed = Shape(len(draft.sources), len(draft.decodes) // 4, len(draft.query_tiles))
+        shape = self._buckets.fit_shape(needed)
+        self._send(draft, shape.tokens)
+        return shape
+
+    def upload_padding(self) -> None:
+        """Inputs with which any stage can run, and writes nothing that a request uses."""
+        self._send(_Draft(), self.max_tokens)
+
+    def attention(self, shape: Shape) -> AttentionBatch:
+        sections = self.device
+        decodes = sections.decodes[: 4 * shape.decodes].view(-1, 4)
+        query_tiles = sections.query_tiles[: 4 * shape.query_tiles].view(-1, 4)
+        return AttentionBatch(decodes, query_tiles, sections.counts[:2], sections.heap)
+
+    def _split(self, buffer: Any) -> Sections:
+        ends = [*self._starts[1:], None]
+        return Sections(*(buffer[a:b] for a, b in zip(self._starts, ends, strict=True)))
+
+    def _add_tokens(self, draft: _Draft, chunk: Chunk) -> None:
+        sequence, start, end = chunk.sequence, chunk.start, chunk.end
+        first, page_list = len(draft.sources), len(draft.heap)
+        draft.heap += sequence.pages
+        draft.last_tokens.append(first + end - start - 1)
+        if end - start == 1 and start >= sequence.prompt_length:
+            on_host = start < len(sequence.tokens)
+            draft.sources.append(sequence.tokens[start] if on_host else -sequence.row - 1)
+            draft.positions.append(start)
+            draft.slots.append(sequence.pages[start // PAGE_SIZE] * PAGE_SIZE + start % PAGE_SIZE)
+            draft.decodes.extend((first, 1, end, page_list))
+            return
+        positions = np.arange(start, end, dtype=np.int32)
+        pages = np.array(sequence.pages, dtype=np.int32)[positions // PAGE_SIZE]
+        draft.sources.frombytes(self._sources(sequence, start, end).tobytes())
+        draft.positions.frombytes(positions.tobytes())
+        draft.slots.frombytes((pages * PAGE_SIZE + positions % PAGE_SIZE).tobytes())
+        for offset in range(start, end, QUERY_TILE):
+            length = min(QUERY_TILE, end - offset)
+            draft.query_tiles.append((first + offset - start, length, offset + length, page_list))
+
+    def _sources(self, sequence: Sequence, start: int, end: int) -> np.ndarray:
+        sources = np.array(sequence.tokens[start:end], dtype=np.int32)
+        for index, features in sequence.features.items():
+            image, family = sequence.request.images[index], self._spec.vision
+            if family is None or image.start >= end:
+                continue
+            rows = family.feature_rows(image.layout)
+            tile, row = np.divmod(rows, family.rows_per_tile)
+            in_pool = np.array(features.slots)[tile] * family.rows_per_tile + row
+            found = np.where(
+                rows == NEWLINE, self._newline_source, self._spec.decoder.vocab_size + in_pool
+            )
+            places = np.concatenate([np.arange(at, at + length) for at, length in image.spans])
+            inside = (start <= places) & (places < end)
+            sources[places[inside] - start] = found[inside]
+        return sources
+
+    def _add_sampling(self, draft: _Draft, chunk: Chunk) -> None:
+        sequence, sampling = chunk.sequence, chunk.sequence.sampling
+        output_index = chunk.end - sequence.prompt_length if chunk.draws else -1
+        biases = sampling.logit_bias
+        if 0 <= output_index < sampling.min_new_tokens:
+            biases = biases | dict.fromkeys(sampling.stop_token_ids, float("-inf"))
+        draft.sampling.append(
+            pack_row(
+                row=sequence.row,
+                output_index=output_index,
+                seed=sampling.seed,
+                temperature=sampling.temperature,
+                top_k=sampling.top_k,
+                top_p=sampling.top_p,
+                min_p=sampling.min_p,
+                repetition_penalty=sampling.repetition_penalty,
+                frequency_penalty=sampling.frequency_penalty,
+                presence_penalty=sampling.presence_penalty,
+                bias_start=len(draft.heap),
+                bias_count=len(biases),
+            )
+        )
+        if biases:
+            draft.heap.frombytes(b"".join(map(_BIAS.pack, biases, biases.values())))
+
+    def _send(self, draft: _Draft, tokens: int) -> None:
+        self._turn ^= 1
+        if self._copied:
+            self._copied[self._turn].synchronize()
+        host = self._host_sections[self._turn]
+        draft.query_tiles.sort(key=lambda tile: -tile[2])  # the longest must not start last
+        _write(host.sources[:tokens], draft.sources, 0)
+        _write(host.positions[:tokens], draft.positions, 0)
+        _write(host.slots[:tokens], draft.slots, _NO_SLOT)
+        host.counts[:2] = len(draft.decodes) // 4, len(draft.query_tiles)
+        _write(host.decodes, draft.decodes)
+        _write(host.query_tiles, array("i", [word for tile in draft.query_tiles for word in tile]))
+        _write(host.last_tokens, draft.last_tokens, 0)
+        _write(host.sampling, b"".join(draft.sampling), 0)
+        _write(host.heap, draft.heap)
+        used = self._starts[-1] + len(draft.heap)
+        self._buffer[:used].copy_(self._hosts[self._turn][:used], non_blocking=True)
+        if self._copied:
+            self._copied[self._turn].record()
+
+
+def _write(section: np.ndarray, content: Any, padding: int | None = None) -> None:
+    words = np.frombuffer(content, dtype=np.int32)
+    section[: len(words)] = words
+    if padding is not None:
+        section[len(words) :] = padding

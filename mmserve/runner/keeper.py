@@ -1,0 +1,17 @@
+"""The keeper process: it owns the weights and the pools, so that workers can come and go."""
+
+import socket
+
+from mmserve.ipc.channel import Channel
+from mmserve.ipc.messages import Boot, Stored
+from mmserve.runner.last_words import last_words
+from mmserve.runner.store import Store
+
+
+def main(sock: socket.socket) -> None:
+    channel = Channel(sock, Boot)
+    with last_words(channel):
+        boot, _ = channel.receive()
+        shared, descriptors = Store.load_shared(boot, channel)
+        channel.send(Stored(shared), descriptors)
+        channel.receive()

@@ -1,0 +1,153 @@
+"""The memory plan: everything else is counted first, and the KV cache gets the rest."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+from mmserve.engine.pages import PAGE_SIZE, pages_for
+from mmserve.errors import StartupError
+from mmserve.ipc.messages import MemoryPlan
+from mmserve.models.model import Model
+from mmserve.models.spec import ModelSpec
+from mmserve.runner.buckets import HEAD_ROWS, MAX_GRAPH_TOKENS
+from mmserve.settings import MIB, Settings
+
+_CUDA_CONTEXT_BYTES = 640 * MIB
+_CUDA_LIBRARY_BYTES = 640 * MIB  # kernels, workspaces and graphs of a worker
+_PYTHON_PROCESS_BYTES = 300 * MIB
+_STAGING_BYTES = 512 * MIB
+_STEP_FLOPS = 60e12  # about 100 ms on an H100, which bounds the gap between a stream's tokens
+_CPU_STEP_TOKENS = 512
+_CPU_CACHE_TOKENS = 65536
+
+
+def select_device(name: str) -> torch.device:
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = int(name.partition(":")[2] or 0)
+    if index >= torch.cuda.device_count():
+        raise StartupError(
+            f"--device {name}: PyTorch sees {torch.cuda.device_count()} CUDA devices; "
+            "use --device cpu to run without one"
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def page_bytes(spec: ModelSpec, dtype: torch.dtype) -> int:
+    decoder = spec.decoder
+    return 2 * decoder.layers * decoder.kv_heads * PAGE_SIZE * decoder.head_size * dtype.itemsize
+
+
+def plan_memory(settings: Settings, spec: ModelSpec, model: Model) -> MemoryPlan:
+    device = select_device(settings.device)
+    on_gpu = device.type == "cuda"
+    dtype_name = _select_dtype(settings.dtype, spec, on_gpu)
+    dtype = getattr(torch, dtype_name)
+    rows, vision = settings.max_running_requests, spec.vision
+    step_tokens = settings.chunked_prefill_size or _step_tokens(spec, rows, on_gpu)
+    feature_tiles = max(settings.image_cache_tiles, vision.max_tiles) if vision else 0
+    tower_tiles = 16 if on_gpu else 1
+    staging = max(_STAGING_BYTES, 3 * settings.max_image_pixels) if vision else 0
+
+    workers = 1 if settings.no_standby else 2
+    graphs = on_gpu and not settings.disable_cuda_graph
+    step = _step_bytes(spec, dtype, step_tokens)
+    sampler = min(rows + 1, HEAD_ROWS) * spec.decoder.vocab_size * (dtype.itemsize + 5)
+    tower = model.tower.scratch_bytes(tower_tiles, dtype.itemsize) if model.tower else 0
+    graph_step = _step_bytes(spec, dtype, min(step_tokens, MAX_GRAPH_TOKENS))
+    worker = {
+        "largest step": step,
+        "vision tower": tower,
+        # Prompt logprobs take a full slice of logits, and two float copies of it.
+        "logits and sampler": sampler + HEAD_ROWS * spec.decoder.vocab_size * 12,
+        "CUDA graphs": graph_step + tower + sampler if graphs else 0,
+        "runtime": _CUDA_CONTEXT_BYTES + _CUDA_LIBRARY_BYTES if on_gpu else _PYTHON_PROCESS_BYTES,
+    }
+    feature_rows = (feature_tiles + 1) * vision.rows_per_tile if vision else 0
+    table = {
+        "weights": model.weight_bytes(dtype),
+        "image features": feature_rows * spec.decoder.hidden_size * dtype.itemsize,
+        "pixels awaiting the tower": 2 * staging,  # and their resized copies
+        "penalty history": (rows + 1) * spec.decoder.vocab_size * 4,
+        **worker,
+        "standby worker": sum(worker.values()) * (workers - 1),
+        "keeper": (_CUDA_CONTEXT_BYTES if on_gpu else _PYTHON_PROCESS_BYTES) * (workers - 1),
+    }
+
+    budget = _budget(settings, device)
+    pages = min(
+        (budget - sum(table.values())) // page_bytes(spec, dtype) - 1,
+        _useful_pages(settings, spec, on_gpu),
+    )
+    table = {name: size for name, size in table.items() if size}
+    if pages < 1:
+        raise StartupError(_explain_shortfall(table, budget))
+    table["KV cache"] = (pages + 1) * page_bytes(spec, dtype)
+    return MemoryPlan(
+        device=str(device),
+        device_name=torch.cuda.get_device_name(device) if on_gpu else "CPU",
+        dtype=dtype_name,
+        rows=rows,
+        step_tokens=step_tokens,
+        pages=pages,
+        feature_tiles=feature_tiles,
+        tower_tiles=tower_tiles,
+        staging_bytes=staging,
+        budget_bytes=budget,
+        table=tuple(table.items()),
+    )
+
+
+def _select_dtype(name: str, spec: ModelSpec, on_gpu: bool) -> str:
+    if name != "auto":
+        return {"half": "float16", "float": "float32"}.get(name, name)
+    if not on_gpu:
+        return "float32"
+    has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    return "bfloat16" if has_bfloat16 and spec.saved_dtype != "float16" else "float16"
+
+
+def _step_tokens(spec: ModelSpec, rows: int, on_gpu: bool) -> int:
+    if not on_gpu:
+        return _CPU_STEP_TOKENS
+    affordable = int(_STEP_FLOPS / spec.decoder.token_flops) // 1024 * 1024
+    return max(min(affordable, 16384), 2048, 2 * rows)
+
+
+def _step_bytes(spec: ModelSpec, dtype: torch.dtype, tokens: int) -> int:
+    decoder = spec.decoder
+    width = 2 * decoder.qkv_size + 3 * decoder.mlp_size + 4 * decoder.hidden_size
+    return 2 * tokens * width * dtype.itemsize  # twice over, since blocks of many sizes fragment
+
+
+def _useful_pages(settings: Settings, spec: ModelSpec, on_gpu: bool) -> int:
+    if settings.max_total_tokens:
+        return pages_for(settings.max_total_tokens)
+    if on_gpu:
+        return settings.max_running_requests * pages_for(spec.context_length)
+    return pages_for(max(spec.context_length, _CPU_CACHE_TOKENS))
+
+
+def _budget(settings: Settings, device: torch.device) -> int:
+    """The server's share of the device, but never memory that another process holds."""
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        return min(int((settings.mem_fraction_static or 0.9) * total), free)
+    host = psutil.virtual_memory()
+    total = host.total
+    with suppress(OSError, ValueError):
+        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return min(int((settings.mem_fraction_static or 0.6) * total), host.available)
+
+
+def _explain_shortfall(table: dict[str, int], budget: int) -> str:
+    parts = ", ".join(f"{name} {size / 2**30:.2f}" for name, size in table.items())
+    return (
+        f"the server needs {sum(table.values()) / 2**30:.2f} GiB before any KV cache ({parts}), "
+        f"but may use only {budget / 2**30:.2f} GiB. Raise --mem-fraction-static or free the "
+        "memory that other processes hold; or lower --chunked-prefill-size, "
+        "--max-running-requests or --image-cache-tiles; or pass --no-standby"
+    )

@@ -1,0 +1,196 @@
+"""Runs a plan on the device: towers, embedding, decoder, then logits and sampling.
+
+Nothing here waits for the device. A drawn token stays there, in `_last_tokens`, where the next
+step finds it before the host has seen it.
+"""
+
+import errno
+
+import numpy as np
+import torch
+
+from mmserve.engine.plan import NOT_FINITE, Chunk, Plan
+from mmserve.engine.sequence import Sequence
+from mmserve.models.decoder import Tokens
+from mmserve.request import IMAGE_SLOT
+from mmserve.runner.buckets import HEAD_ROWS, Buckets, Shape
+from mmserve.runner.canary import canary_plan
+from mmserve.runner.encoder import Encoder
+from mmserve.runner.graphs import Graphs
+from mmserve.runner.inputs import Inputs
+from mmserve.runner.outcome import PendingOutcome
+from mmserve.runner.store import Store
+from mmserve.runner.transfer import to_device
+from mmserve_kernels.embedding import embed
+from mmserve_kernels.sampling import ROW_WORDS, sample
+
+
+class ModelRunner:
+    def __init__(self, store: Store) -> None:
+        self._store, self._decoder, self._device = store, store.model.decoder, store.device
+        plan, spec, device = store.plan, store.spec.decoder, store.device
+        self._buckets = Buckets(
+            plan.rows, plan.step_tokens, plan.tower_tiles, device.type == "cuda"
+        )
+        self._graphs = Graphs()
+        self._inputs = Inputs(store, self._buckets)
+        self._encoder = Encoder(store, self._buckets, self._graphs) if store.spec.vision else None
+
+        tokens, rows = self._inputs.max_tokens, self._inputs.max_rows
+        like = self._decoder.embedding
+        self._residual = like.new_zeros(tokens, spec.hidden_size)
+        self._attended = like.new_zeros(tokens, spec.heads, spec.head_size)
+        self._logits = like.new_empty(HEAD_ROWS, spec.vocab_size)
+        self._drawn = torch.zeros(rows, 2, dtype=torch.int32, device=device)
+        self._last_tokens = torch.zeros(plan.rows + 1, dtype=torch.int32, device=device)
+        self._cos_sin = self._decoder.rotation_table(store.spec.context_length)
+        self._has_token = torch.ones(spec.vocab_size, dtype=torch.bool, device=device)
+        self._has_token[list(store.spec.spare_rows)] = False
+
+    def launch(self, plan: Plan) -> PendingOutcome:
+        try:
+            return self._launch(plan)
+        except (RuntimeError, OSError) as error:
+            if _is_out_of_memory(error):
+                raise MemoryError from error
+            raise
+
+    def recover(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize()  # raises from now on, if a kernel has faulted
+            torch.cuda.empty_cache()
+
+    def run_canary(self, with_image: bool) -> None:
+        plan = canary_plan(self._store.spec, with_image)
+        if NOT_FINITE in self.launch(plan).wait().tokens:
+            raise RuntimeError("the model's logits are not finite even for a built-in prompt")
+
+    def take_over(self) -> None:
+        if self._encoder:
+            self._encoder.take_over()
+
+    # Start-up. None of it writes memory that a request uses, since another worker may be serving.
+
+    def warm_up(self, with_graphs: bool) -> None:
+        """Compiles and launches every kernel, and takes the memory of the largest step."""
+        if self._device.type != "cuda":
+            return
+        inputs, buckets, graphs = self._inputs, self._buckets, self._graphs
+        inputs.upload_padding()
+        self._embed(inputs.max_tokens)
+        self._decoder_stage(Shape(inputs.max_tokens, inputs.max_rows, 1))
+        self._decoder_stage(buckets.shapes[0])
+        self._head_stage((0, buckets.rows[-1]))
+        self._head_stage((0, 1))
+        if self._encoder:
+            self._encoder.warm_up()
+        torch.cuda.synchronize()
+        if with_graphs:
+            # Large ones first, so that the rest fit in the memory that they share.
+            graphs.pending += [(self._decoder_stage, shape) for shape in reversed(buckets.shapes)]
+            graphs.pending += [(self._head_stage, (0, rows)) for rows in reversed(buckets.rows)]
+            if self._encoder:
+                graphs.pending += [(self._encoder.tower_stage, n) for n in reversed(buckets.tiles)]
+
+    @property
+    def graphs_to_capture(self) -> int:
+        return len(self._graphs.pending)
+
+    def capture_graph(self) -> None:
+        self._inputs.upload_padding()
+        self._graphs.capture_next()
+
+    # A step
+
+    def _launch(self, plan: Plan) -> PendingOutcome:
+        outcome = PendingOutcome()
+        self._encode(plan)
+        chunks = [chunk for chunk in plan.chunks if chunk.end > chunk.start]
+        if chunks:
+            shape = self._inputs.upload(chunks)
+            self._embed(shape.tokens)
+            self._graphs.run(self._decoder_stage, shape)
+            self._prepare_draws(chunks, outcome)
+            self._draw(chunks, outcome)
+        outcome.finish(self._drawn[: len(chunks)])
+        return outcome
+
+    def _encode(self, plan: Plan) -> None:
+        if self._encoder and plan.encodes:
+            self._encoder.encode(plan.encodes)
+
+    def _embed(self, tokens: int) -> None:
+        sources, out = self._inputs.device.sources[:tokens], self._residual[:tokens]
+        embed(sources, self._decoder.embedding, self._store.features, self._last_tokens, out)
+
+    def _decoder_stage(self, shape: Shape) -> None:
+        sections, n = self._inputs.device, shape.tokens
+        tokens = Tokens(
+            self._residual[:n],
+            self._attended[:n],
+            sections.positions[:n],
+            sections.slots[:n],
+            self._inputs.attention(shape),
+        )
+        self._decoder(tokens, self._cos_sin, self._store.caches)
+
+    def _prepare_draws(self, chunks: list[Chunk], outcome: PendingOutcome) -> None:
+        first_token = 0
+        for chunk in chunks:
+            sequence = chunk.sequence
+            if sequence.score_from < sequence.prompt_length:
+                self._score_prompt(chunk, first_token, outcome)
+            if chunk.draws and not sequence.history_is_set:
+                self._set_history(sequence)
+            first_token += chunk.end - chunk.start
+
+    def _draw(self, chunks: list[Chunk], outcome: PendingOutcome) -> None:
+        for start in range(0, len(chunks), HEAD_ROWS):
+            sequences = [chunk.sequence for chunk in chunks[start : start + HEAD_ROWS]]
+            rows = len(sequences) if start else self._buckets.fit_rows(len(sequences))
+            self._graphs.run(self._head_stage, (start, start + rows))
+            outcome.add_alternatives(sequences, self._logits[: len(sequences)])
+
+    def _head_stage(self, rows: tuple[int, int]) -> None:
+        sections, (start, end) = self._inputs.device, rows
+        sample(
+            self._logits_of(sections.last_tokens[start:end]),
+            sections.sampling[ROW_WORDS * start : ROW_WORDS * end].view(-1, ROW_WORDS),
+            sections.heap,
+            self._store.history,
+            self._has_token,
+            self._last_tokens,
+            self._drawn[start:end],
+        )
+
+    def _logits_of(self, tokens: torch.Tensor) -> torch.Tensor:
+        attended = self._attended.index_select(0, tokens)
+        residual = self._residual.index_select(0, tokens)
+        return self._decoder.logits(attended, residual, out=self._logits[: len(tokens)])
+
+    def _score_prompt(self, chunk: Chunk, first_token: int, outcome: PendingOutcome) -> None:
+        """The logits at one position score the token at the next."""
+        sequence = chunk.sequence
+        start = max(chunk.start + 1, sequence.score_from)
+        end = min(chunk.end + 1, sequence.prompt_length)
+        wanted = [at for at in range(start, end) if sequence.tokens[at] != IMAGE_SLOT]
+        for offset in range(0, len(wanted), HEAD_ROWS):
+            positions = wanted[offset : offset + HEAD_ROWS]
+            rows = torch.tensor(positions) + (first_token - chunk.start - 1)
+            tokens = torch.tensor([sequence.tokens[at] for at in positions])
+            logits = self._logits_of(to_device(rows, self._device))
+            outcome.add_scores(sequence, positions, to_device(tokens, self._device), logits)
+
+    def _set_history(self, sequence: Sequence) -> None:
+        """Counts the tokens so far, in the sampler's format. From here on the sampler counts."""
+        if sequence.sampling.has_penalty:
+            prompt, output = np.split(np.array(sequence.tokens), [sequence.prompt_length])
+            history = 2 * np.bincount(output, minlength=len(self._has_token)).astype(np.int32)
+            history[prompt[prompt != IMAGE_SLOT]] |= 1
+            self._store.history[sequence.row] = to_device(torch.from_numpy(history), self._device)
+        sequence.history_is_set = True
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    signs = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
+    return getattr(error, "errno", None) == errno.ENOMEM or any(s in str(error) for s in signs)

@@ -1,0 +1,116 @@
+"""The memory that outlives a worker: the weights, and the pools of KV, features and history."""
+
+from math import prod
+
+import torch
+from torch import Tensor
+
+from mmserve.engine.pages import PAGE_SIZE
+from mmserve.ipc.channel import Channel
+from mmserve.ipc.messages import Boot, Loading, MemoryPlan, SharedStore
+from mmserve.models.model import Model
+from mmserve.models.spec import ModelSpec
+from mmserve.models.weights import load_weights
+from mmserve.runner import shared_memory
+from mmserve.runner.memory import plan_memory
+
+_ALIGNMENT = 1024
+
+
+class Store:
+    """Views of two blocks of memory. The pools hold garbage whenever a worker takes over."""
+
+    def __init__(
+        self, spec: ModelSpec, plan: MemoryPlan, model: Model, blocks: list[Tensor]
+    ) -> None:
+        self.spec, self.plan, self.model = spec, plan, model
+        self.device, self.dtype = torch.device(plan.device), getattr(torch, plan.dtype)
+        self._weights, pool = blocks
+        self._checksum = 0
+        model.bind(self._weights, self.dtype)
+        pools = _pools(spec, plan)
+        parts = pool.split([_padded_bytes(shape, dtype) for shape, dtype in pools])
+        kv, self.features, self.history = (
+            part.view(dtype)[: prod(shape)].view(shape)
+            for part, (shape, dtype) in zip(parts, pools, strict=True)
+        )
+        self.caches = list(kv.unbind())
+
+    @classmethod
+    def load(cls, boot: Boot, channel: Channel) -> "Store":
+        """Loads the weights into memory of this process's own."""
+        model = Model(boot.spec)
+        plan = plan_memory(boot.settings, boot.spec, model)
+        sizes = _block_sizes(boot.spec, plan, model)
+        weights = torch.zeros(sizes[0], dtype=torch.uint8, device=plan.device)
+        pool = torch.empty(sizes[1], dtype=torch.uint8, device=plan.device)
+        store = cls(boot.spec, plan, model, [weights, pool])
+        store._fill(channel)
+        return store
+
+    @classmethod
+    def load_shared(cls, boot: Boot, channel: Channel) -> tuple[SharedStore, list[int]]:
+        """Loads the weights into memory that lives as long as this process, for others to map."""
+        model = Model(boot.spec)
+        plan = plan_memory(boot.settings, boot.spec, model)
+        sizes, device = _block_sizes(boot.spec, plan, model), torch.device(plan.device)
+        handles: tuple[bytes, ...] = ()
+        descriptors: tuple[int, ...] = ()
+        if device.type == "cuda":
+            blocks, handles = zip(
+                *(shared_memory.share_cuda(n, device) for n in sizes), strict=True
+            )
+        else:
+            blocks, descriptors = zip(*map(shared_memory.share_host, sizes), strict=True)
+        store = cls(boot.spec, plan, model, list(blocks))
+        store._fill(channel)
+        return SharedStore(plan, store._checksum, handles), list(descriptors)
+
+    @classmethod
+    def attach(cls, spec: ModelSpec, shared: SharedStore, descriptors: list[int]) -> "Store":
+        model, plan = Model(spec), shared.plan
+        if shared.cuda_handles:
+            sized = zip(shared.cuda_handles, _block_sizes(spec, plan, model), strict=True)
+            blocks = [shared_memory.map_cuda(h, n, torch.device(plan.device)) for h, n in sized]
+        else:
+            blocks = [shared_memory.map_host(descriptor) for descriptor in descriptors]
+        store = cls(spec, plan, model, blocks)
+        store._checksum = shared.checksum
+        return store
+
+    def weights_are_intact(self) -> bool:
+        return self._sum_weights() == self._checksum
+
+    def _fill(self, channel: Channel) -> None:
+        def report(done: int, total: int) -> None:
+            channel.send(Loading("Loading weights", done, total))
+
+        load_weights(self.model, self.spec.weight_files, report)
+        self._checksum = self._sum_weights()
+
+    def _sum_weights(self) -> int:
+        return int(self._weights.view(torch.int64).sum())
+
+
+def _pools(spec: ModelSpec, plan: MemoryPlan) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    """Each has room for the canary or for padding at index 0. Features end in the newline row."""
+    decoder, dtype = spec.decoder, getattr(torch, plan.dtype)
+    feature_rows = (plan.feature_tiles + 1) * spec.vision.rows_per_tile if spec.vision else 0
+    return [
+        (
+            (decoder.layers, 2, plan.pages + 1, decoder.kv_heads, PAGE_SIZE, decoder.head_size),
+            dtype,
+        ),
+        ((feature_rows + 1, decoder.hidden_size), dtype),
+        ((plan.rows + 1, decoder.vocab_size), torch.int32),
+    ]
+
+
+def _padded_bytes(shape: tuple[int, ...], dtype: torch.dtype) -> int:
+    size = prod(shape) * dtype.itemsize
+    return size + -size % _ALIGNMENT
+
+
+def _block_sizes(spec: ModelSpec, plan: MemoryPlan, model: Model) -> tuple[int, int]:
+    pool = sum(_padded_bytes(shape, dtype) for shape, dtype in _pools(spec, plan))
+    return model.weight_bytes(getattr(torch, plan.dtype)), pool

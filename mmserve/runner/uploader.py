@@ -1,0 +1,41 @@
+"""Brings decoded pixels from shared memory to the device, beside the running step."""
+
+import os
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from mmserve.runner.encoder import Picture
+from mmserve.runner.shared_memory import map_host
+from mmserve_vision.layout import Size
+
+_CHUNK_BYTES = 8 << 20
+
+
+class Uploader:
+    """Create it on the thread that runs steps, and call it from one other thread."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        if device.type == "cuda":
+            self._steps, self._copies = torch.cuda.current_stream(), torch.cuda.Stream()
+            self._pinned = torch.empty(_CHUNK_BYTES, dtype=torch.uint8, pin_memory=True)
+
+    def upload(self, descriptor: int, size: Size) -> Picture:
+        width, height = size
+        if self._device.type == "cuda":
+            # On any failure the step makes the copy instead, where it can be retried and blamed.
+            with suppress(RuntimeError):
+                return Picture(self._copy(descriptor, 3 * width * height).view(height, width, 3))
+        return Picture(map_host(descriptor).view(height, width, 3))
+
+    def _copy(self, descriptor: int, size: int) -> Tensor:
+        with torch.cuda.stream(self._copies):
+            pixels = torch.empty(size, dtype=torch.uint8, device=self._device)
+            for offset in range(0, size, _CHUNK_BYTES):
+                part = self._pinned[: size - offset]
+                os.preadv(descriptor, [part.numpy().data], offset)
+                pixels[offset : offset + len(part)].copy_(part)
+        pixels.record_stream(self._steps)
+        return pixels

@@ -1,0 +1,156 @@
+"""The engine worker process. It stands by until it is activated, and then serves until it dies."""
+
+import gc
+import os
+import socket
+import sys
+import threading
+import time
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any
+
+import torch
+
+from mmserve.drills import parse_faults
+from mmserve.engine.engine import Engine
+from mmserve.engine.features import FeatureCache
+from mmserve.engine.pages import PagePool
+from mmserve.engine.scheduler import Capacity, Scheduler
+from mmserve.ipc.channel import Channel, close_all
+from mmserve.ipc.messages import (
+    Abort,
+    Activate,
+    Active,
+    Boot,
+    Loading,
+    Pixels,
+    Ready,
+    Submit,
+    ToWorker,
+    Warm,
+)
+from mmserve.ipc.recorder import Recorder
+from mmserve.runner.injector import FaultyRunner
+from mmserve.runner.last_words import last_words
+from mmserve.runner.memory import select_device
+from mmserve.runner.runner import ModelRunner
+from mmserve.runner.store import Store
+from mmserve.runner.uploader import Uploader
+
+_IDLE_BEAT_SECONDS = 0.1
+_BATCH_CAP_SECONDS = 60
+_CAPTURE_SHARE = 0.2  # of the time, while a replacement is already serving
+
+
+def main(sock: socket.socket) -> None:
+    channel = Channel(sock, ToWorker)
+    with last_words(channel), torch.inference_mode():
+        boot, descriptors = channel.receive()
+        worker = Worker(channel, boot, descriptors)
+        close_all(descriptors)
+        worker.run()
+
+
+class Worker:
+    def __init__(self, channel: Channel, boot: Boot, descriptors: list[int]) -> None:
+        self._channel, self._recorder = channel, Recorder(descriptors[0])
+        device = select_device(boot.store.plan.device if boot.store else boot.settings.device)
+        if device.type == "cuda":
+            torch.cuda.set_stream(torch.cuda.Stream())  # the default one cannot be captured
+        if boot.store:
+            self._store = Store.attach(boot.spec, boot.store, descriptors[1:])
+        else:
+            self._store = Store.load(boot, channel)
+        faults = parse_faults(boot.settings.inject_fault)
+        self._runner = FaultyRunner(self._store, faults) if faults else ModelRunner(self._store)
+        self._runner.warm_up(with_graphs=not boot.settings.disable_cuda_graph)
+        self._graphs = self._runner.graphs_to_capture
+        self._next_capture = 0.0
+        if device.type == "cpu":
+            # A step can take minutes there. It is slow, not hung, as long as layers finish.
+            for module in self._store.model.modules():
+                module.register_forward_hook(lambda *_: self._recorder.beat())
+
+        self._scheduler = _build_scheduler(self._store, not boot.settings.disable_radix_cache)
+        self._engine = Engine(self._scheduler, self._runner, self._recorder, channel.send)
+        self._uploader = Uploader(device)
+        self._inbox: SimpleQueue[Any] = SimpleQueue()
+
+    def run(self) -> None:
+        gc.freeze()  # or a full collection would walk all of PyTorch between two steps
+        sys.setswitchinterval(0.0005)
+        threading.Thread(target=self._listen, daemon=True).start()
+        self._channel.send(Ready(self._store.plan))
+        if not self._graphs:
+            self._channel.send(Warm())
+        while True:
+            self._recorder.beat()
+            busy = self._engine.turn()
+            if self._runner.graphs_to_capture and time.monotonic() >= self._next_capture:
+                self._capture_graph()
+            elif not busy:
+                with suppress(Empty):
+                    self._handle(self._inbox.get(timeout=_IDLE_BEAT_SECONDS))
+            while not self._inbox.empty():
+                self._handle(self._inbox.get())
+
+    def _listen(self) -> None:
+        with last_words(self._channel):
+            while True:
+                self._inbox.put(self._receive())
+
+    def _receive(self) -> Any:
+        message, descriptors = self._channel.receive()
+        if not isinstance(message, Pixels):
+            return message
+        picture = self._uploader.upload(descriptors[0], message.size)
+        os.close(descriptors[0])
+        return message.digest, picture
+
+    def _handle(self, message: Any) -> None:
+        match message:
+            case Submit():
+                self._engine.submit(message)
+            case Abort():
+                self._engine.abort(message.id)
+            case Activate():
+                self._take_over(message)
+            case (digest, picture):
+                self._scheduler.features.deliver(digest, picture)
+
+    def _take_over(self, message: Activate) -> None:
+        if not self._store.weights_are_intact():
+            raise RuntimeError("the weights' checksum is wrong")
+        self._runner.take_over()
+        self._runner.run_canary(with_image=message.check_tower)
+        if message.batch_cap:
+            self._scheduler.batch_cap.lower(message.batch_cap, _BATCH_CAP_SECONDS)
+        self._channel.send(Active())
+        self._next_capture = time.monotonic() + 1  # the replay comes first
+
+    def _capture_graph(self) -> None:
+        started = time.monotonic()
+        self._runner.capture_graph()
+        if self._scheduler.running:
+            self._next_capture = started + (time.monotonic() - started) / _CAPTURE_SHARE
+        left = self._runner.graphs_to_capture
+        self._channel.send(Loading("Capturing CUDA graphs", self._graphs - left, self._graphs))
+        if not left:
+            self._channel.send(Warm())
+
+
+def _build_scheduler(store: Store, reuse_prefixes: bool) -> Scheduler:
+    plan, decoder, vision = store.plan, store.spec.decoder, store.spec.vision
+    # Only a chunk's last logits are checked for NaN, so its last token must see all the others.
+    windows = [window for window in decoder.windows if window]
+    capacity = Capacity(
+        rows=plan.rows,
+        step_tokens=plan.step_tokens,
+        chunk_tokens=min([plan.step_tokens, *windows]),
+        tile_cost=max(1, vision.tile_flops // decoder.token_flops) if vision else 1,
+        reuse_prefixes=reuse_prefixes,
+    )
+    tile_bytes = 3 * vision.tile_size**2 if vision else 0
+    features = FeatureCache(plan.feature_tiles, tile_bytes, plan.staging_bytes)
+    return Scheduler(capacity, PagePool(plan.pages), features)
