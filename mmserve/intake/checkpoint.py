@@ -1,0 +1,55 @@
+"""All that the front reads of a checkpoint: everything but the weights."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from mmserve.intake.prompt import PromptBuilder
+from mmserve.intake.template import ChatTemplate, find_template
+from mmserve.intake.tokenizer import Tokenizer
+from mmserve.models.config import read_spec
+from mmserve.models.hub import fetch, read_json
+from mmserve.models.spec import ModelSpec
+from mmserve.request import MAX_STOP_TOKENS
+from mmserve.settings import Settings
+
+_SUGGESTED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    spec: ModelSpec
+    tokenizer: Tokenizer
+    prompts: PromptBuilder
+    eos_ids: frozenset[int]
+    suggested_sampling: dict[str, Any]
+    """From generation_config.json, for chat requests that leave these out."""
+
+
+def read_checkpoint(settings: Settings) -> Checkpoint:
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # each text has a thread already
+    folder = fetch(settings.model_path)
+    spec = read_spec(settings, folder)
+    marker = spec.vision.marker if spec.vision else None
+    tokenizer = Tokenizer(
+        fetch(settings.tokenizer_path) if settings.tokenizer_path else folder, marker
+    )
+    spare_rows = tuple(sorted(set(range(spec.decoder.vocab_size)) - tokenizer.ids))
+    spec = msgspec.structs.replace(spec, spare_rows=spare_rows)
+    template = ChatTemplate(
+        find_template(settings.chat_template, folder, tokenizer), tokenizer, marker
+    )
+
+    generation = read_json(folder / "generation_config.json") or read_json(folder / "config.json")
+    eos = generation.get("eos_token_id")
+    eos_ids = [*(eos if isinstance(eos, list) else [eos]), tokenizer.original.eos_token_id]
+    usable = [id for id in eos_ids if id is not None and 0 <= id < spec.decoder.vocab_size]
+    return Checkpoint(
+        spec=spec,
+        tokenizer=tokenizer,
+        prompts=PromptBuilder(spec, tokenizer, template),
+        eos_ids=frozenset(usable[: MAX_STOP_TOKENS // 2]),
+        suggested_sampling={k: generation[k] for k in _SUGGESTED if generation.get(k) is not None},
+    )

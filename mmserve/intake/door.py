@@ -1,0 +1,228 @@
+"""The one way in. Past it, every id is in range, every image decodes, and the request fits."""
+
+import asyncio
+import random
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
+from hashlib import sha256
+from typing import TypeVar
+
+import msgspec
+
+from mmserve.errors import InvalidRequest
+from mmserve.intake.decoders import Undecodable
+from mmserve.intake.draft import Draft, ImageInput, Order, TextRules
+from mmserve.intake.media import read_media
+from mmserve.intake.pictures import Picture, Pictures
+from mmserve.intake.prompt import Prompt, PromptBuilder, out_of_range, prompt_size
+from mmserve.intake.quota import Lease
+from mmserve.models.spec import ModelSpec
+from mmserve.request import Image, Request, Sampling
+from mmserve.settings import Settings
+from mmserve_vision.layout import Layout
+
+# Below these sizes, the work is quicker than handing it to a thread and back.
+_INLINE_PROMPT = 2048
+_INLINE_IMAGE = 1 << 19
+_PARALLEL = 8  # for one call, so that a large one cannot fill the decoders' queue
+_TOKEN_BYTES = 24
+_LOGPROB_BYTES = 160
+
+T = TypeVar("T")
+
+
+class Door:
+    def __init__(
+        self,
+        settings: Settings,
+        spec: ModelSpec,
+        prompts: PromptBuilder,
+        pictures: Pictures,
+        eos_ids: frozenset[int],
+    ) -> None:
+        self._settings, self._spec, self._eos_ids = settings, spec, eos_ids
+        self._prompts, self._pictures = prompts, pictures
+        self._seeds = random.Random(settings.random_seed)
+
+    async def admit(self, drafts: list[Draft], lease: Lease, cache_tokens: int) -> list[Order]:
+        """Gives `n` orders for each draft. One invalid draft refuses them all."""
+        for draft in drafts:
+            self._check_limits(draft)
+        answers = sum(draft.sampling.n for draft in drafts)
+        if answers > self._settings.max_batch_size:
+            raise InvalidRequest(
+                "body", _over(f"{answers} answers", self._settings.max_batch_size, "max-batch-size")
+            )
+        lease.take(requests=max(0, answers - 1))  # the call has counted as one since it arrived
+        # Drawn first, so that the seeds do not depend on which image is decoded sooner.
+        seeds = [self._seeds.getrandbits(64) if d.seed is None else d.seed for d in drafts]
+        admit = partial(self._admit, lease=lease, cache_tokens=cache_tokens)
+        orders = await _in_parallel(
+            partial(admit, d, s) for d, s in zip(drafts, seeds, strict=True)
+        )
+        return [order for choices in orders for order in choices]
+
+    async def _admit(self, draft: Draft, seed: int, lease: Lease, cache_tokens: int) -> list[Order]:
+        sampling = self._read_sampling(draft)
+        is_short = prompt_size(draft.prompt) <= _INLINE_PROMPT
+        prepared = await _run(is_short, partial(self._prompts.prepare, draft))
+        loaded = await _in_parallel(partial(self._load, i, draft.name, lease) for i in draft.images)
+        layouts = [layout for _, layout in loaded]
+        prompt = await _run(is_short, partial(self._prompts.build, draft, prepared, layouts))
+        max_tokens = self._fit(draft, prompt, layouts, cache_tokens)
+
+        digests = [
+            sha256(picture.content_hash + msgspec.msgpack.encode(layout)).digest()
+            for picture, layout in loaded
+        ]
+        scored = draft.score_from is not None and draft.score_from < len(prompt.ids)
+        request = Request(
+            prompt=prompt.ids.tobytes(),
+            sampling=sampling,
+            images=tuple(map(Image, digests, layouts, prompt.spans)),
+            top_logprobs=draft.top_logprobs,
+            score_from=draft.score_from if scored else None,
+        )
+        lease.take(size=draft.sampling.n * _journal_bytes(request, max_tokens))
+        pictures = {digest: picture for digest, (picture, _) in zip(digests, loaded, strict=True)}
+        rules = TextRules(_stops(draft), draft.keep_stop, draft.sampling.skip_special_tokens)
+        orders = []
+        for choice in range(draft.sampling.n):
+            own = msgspec.structs.replace(
+                sampling, max_new_tokens=max_tokens, seed=_choice_seed(seed, choice)
+            )
+            own_request = msgspec.structs.replace(request, sampling=own)
+            orders.append(Order(draft.name, own_request, rules, pictures, draft.seed))
+        return orders
+
+    def _check_limits(self, draft: Draft) -> None:
+        settings, prefix, stops = self._settings, draft.fields.sampling_prefix, _stops(draft)
+        if draft.images and not self._spec.vision:
+            raise InvalidRequest(draft.images[0].field, f"{settings.model_name} takes no images")
+        if "" in stops:
+            raise InvalidRequest(f"{prefix}stop", "a stop string must not be empty")
+        for field, count, unit, flag in (
+            (draft.fields.images, len(draft.images), "images", "max_images_per_request"),
+            (f"{prefix}n", draft.sampling.n, "choices", "max_choices"),
+            (f"{prefix}stop", len(stops), "stop strings", "max_stop_strings"),
+            (f"{prefix}stop", max(map(len, stops), default=0), "characters", "max_stop_length"),
+        ):
+            if count > (limit := getattr(settings, flag)):
+                raise InvalidRequest(field, _over(f"{count} {unit}", limit, flag.replace("_", "-")))
+
+    def _read_sampling(self, draft: Draft) -> Sampling:
+        fields, prefix = draft.sampling, draft.fields.sampling_prefix
+        biases = {
+            self._token_id(f"{prefix}logit_bias", key): bias
+            for key, bias in fields.logit_bias.items()
+        }
+        stop_ids = {self._token_id(f"{prefix}stop_token_ids", id) for id in fields.stop_token_ids}
+        return Sampling(
+            max_new_tokens=0,
+            min_new_tokens=draft.min_tokens,
+            temperature=fields.temperature,
+            top_k=fields.top_k if 0 < fields.top_k < self._spec.decoder.vocab_size else 0,
+            top_p=fields.top_p,
+            min_p=fields.min_p,
+            repetition_penalty=fields.repetition_penalty,
+            frequency_penalty=fields.frequency_penalty,
+            presence_penalty=fields.presence_penalty,
+            logit_bias=biases,
+            stop_token_ids=frozenset(stop_ids if fields.ignore_eos else stop_ids | self._eos_ids),
+        )
+
+    def _token_id(self, field: str, written: int | str) -> int:
+        try:
+            id = int(written)
+        except ValueError:
+            raise InvalidRequest(
+                field, f"the key {str(written)[:40]!r} is not a token id"
+            ) from None
+        if not 0 <= id < self._spec.decoder.vocab_size:
+            raise InvalidRequest(field, out_of_range(id, self._spec.decoder.vocab_size))
+        return id
+
+    async def _load(self, image: ImageInput, name: str, lease: Lease) -> tuple[Picture, Layout]:
+        assert self._spec.vision
+        content_hash, data = await _run(len(image.source) <= _INLINE_IMAGE, partial(_read, image))
+        picture = self._pictures.hold(content_hash, data)
+        lease.callback(self._pictures.release, picture)
+        try:
+            size = await self._pictures.measure(picture, name)
+            return picture, self._spec.vision.layout(size, image.detail)
+        except (Undecodable, ValueError) as error:
+            raise InvalidRequest(image.field, str(error)) from None
+
+    def _fit(self, draft: Draft, prompt: Prompt, layouts: list[Layout], cache_tokens: int) -> int:
+        """The most tokens to generate. Nothing is ever cut to fit."""
+        limit, source = self._spec.context_length, "the context holds {} (--context-length)"
+        if cache_tokens < limit:
+            limit, source = cache_tokens, "the KV cache holds {} (--max-total-tokens)"
+        length, image_tokens = len(prompt.ids), sum(layout.tokens for layout in layouts)
+        room, max_tokens = limit - length, draft.max_tokens
+        if max_tokens is None:
+            max_tokens = max(1, min(room, draft.default_max_tokens or room), draft.min_tokens)
+        if max_tokens > room:
+            raise InvalidRequest(
+                draft.fields.max_tokens if room > 0 else draft.fields.prompt,
+                f"the prompt has {length} tokens ({length - image_tokens} of text and "
+                f"{image_tokens} of images) and the answer needs {max_tokens}, but "
+                + source.format(limit),
+            )
+        if draft.min_tokens > max_tokens:
+            raise InvalidRequest(
+                draft.fields.min_tokens, f"is more than {draft.fields.max_tokens}, {max_tokens}"
+            )
+        return max_tokens
+
+
+def _over(amount: str, limit: int, flag: str) -> str:
+    return f"{amount}, but the limit is {limit} (--{flag})"
+
+
+def _stops(draft: Draft) -> tuple[str, ...]:
+    stop = draft.sampling.stop
+    return (stop,) if isinstance(stop, str) else tuple(stop)
+
+
+def _read(image: ImageInput) -> tuple[bytes, bytes]:
+    data = read_media(image.source, image.field)
+    return sha256(data).digest(), data
+
+
+def _choice_seed(seed: int, choice: int) -> int:
+    return int.from_bytes(sha256(f"{seed} {choice}".encode()).digest()[:8])
+
+
+def _journal_bytes(request: Request, max_tokens: int) -> int:
+    """What a request may come to hold, also if its client stops reading."""
+    alternatives = request.top_logprobs * _LOGPROB_BYTES
+    scored = request.prompt_length - (request.score_from or request.prompt_length)
+    answer = max_tokens * (_TOKEN_BYTES + alternatives)
+    return 2 * len(request.prompt) + answer + scored * (_LOGPROB_BYTES + alternatives)
+
+
+async def _run(inline: bool, work: Callable[[], T]) -> T:
+    return work() if inline else await asyncio.to_thread(work)
+
+
+async def _in_parallel(jobs: Iterable[Callable[[], Awaitable[T]]]) -> list[T]:
+    """Runs a few at a time. The first failure cancels the rest."""
+    pending = list(enumerate(jobs))[::-1]
+    if len(pending) <= 1:
+        return [await job() for _, job in pending]
+    results: dict[int, T] = {}
+
+    async def work() -> None:
+        while pending:
+            index, job = pending.pop()
+            results[index] = await job()
+            await asyncio.sleep(0)  # inline jobs never yield by themselves
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            for _ in range(min(len(pending), _PARALLEL)):
+                group.create_task(work())
+    except ExceptionGroup as failures:
+        raise failures.exceptions[0] from None
+    return [results[index] for index in range(len(results))]

@@ -1,0 +1,131 @@
+"""What every endpoint hands to the door, and what comes out of it."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from hashlib import sha256
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+
+import msgspec
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from mmserve.request import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, Request
+from mmserve_vision.layout import Detail
+
+if TYPE_CHECKING:
+    from mmserve.intake.pictures import Picture
+
+
+def _whole(value: Any) -> Any:
+    """Clients in languages with one number type write 50.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+Integer = Annotated[int, BeforeValidator(_whole)]
+Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_whole)]
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**64), BeforeValidator(_whole)]
+TopLogprobCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS), BeforeValidator(_whole)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
+
+
+class Schema(BaseModel):
+    """No coercion, no NaN, and null means the default."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        if isinstance(data, dict):
+            return {key: value for key, value in data.items() if value is not None}
+        return data
+
+
+class SamplingFields(Schema):
+    """The fields that have one name and one meaning on every endpoint."""
+
+    n: Annotated[int, Field(ge=1), BeforeValidator(_whole)] = 1
+    temperature: Annotated[float, Field(ge=0)] = 1.0
+    top_k: Annotated[int, Field(ge=-1), BeforeValidator(_whole)] = -1
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
+    repetition_penalty: Annotated[float, Field(gt=0)] = 1.0
+    frequency_penalty: Penalty = 0.0
+    presence_penalty: Penalty = 0.0
+    logit_bias: Annotated[dict[str, Bias], Field(max_length=MAX_LOGIT_BIASES)] = {}
+    stop: str | list[str] = []
+    stop_token_ids: Annotated[list[int], Field(max_length=MAX_STOP_TOKENS // 2)] = []
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+
+
+class ImageInput(NamedTuple):
+    field: str
+    source: str
+    detail: Detail = "auto"
+
+
+class Turn(NamedTuple):
+    role: str
+    parts: list[str | None]
+    """Text, or None for the next image."""
+    name: str | None = None
+
+
+class Chat(NamedTuple):
+    turns: list[Turn]
+    add_generation_prompt: bool = True
+
+
+class FieldNames(NamedTuple):
+    """What the endpoint calls things, so that an error names what the client wrote."""
+
+    prompt: str
+    images: str
+    max_tokens: str
+    min_tokens: str
+    sampling_prefix: str = ""
+
+
+@dataclass(kw_only=True)
+class Draft:
+    name: str
+    """The id that the client and the log know it by."""
+    fields: FieldNames
+    prompt: str | list[int] | Chat
+    images: list[ImageInput] = field(default_factory=list)
+    sampling: SamplingFields
+    max_tokens: int | None
+    """None is as many as fit."""
+    default_max_tokens: int | None = None
+    min_tokens: int = 0
+    seed: int | None = None
+    keep_stop: bool = False
+    top_logprobs: int = 0
+    score_from: int | None = None
+
+
+class TextRules(NamedTuple):
+    stop: tuple[str, ...] = ()
+    keep_stop: bool = False
+    skip_special_tokens: bool = True
+
+
+@dataclass
+class Order:
+    """One answer to produce, with all that is needed to continue it on another worker."""
+
+    name: str
+    request: Request
+    text_rules: TextRules
+    pictures: "dict[bytes, Picture]"
+    """By the digests in the request."""
+    client_seed: int | None
+
+    @cached_property
+    def fingerprint(self) -> bytes:
+        """Equal whenever a client sends the same request again, whatever seed it is then given."""
+        sampling = msgspec.structs.replace(self.request.sampling, seed=0)
+        request = msgspec.structs.replace(self.request, sampling=sampling)
+        content = (request, self.text_rules, self.client_seed)
+        return sha256(msgspec.msgpack.encode(content, order="deterministic")).digest()

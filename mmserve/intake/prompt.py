@@ -1,0 +1,143 @@
+"""Builds a prompt's ids, with a span in the place of each image's feature rows."""
+
+import logging
+from array import array
+from typing import NamedTuple
+
+from mmserve.errors import InvalidRequest
+from mmserve.intake.draft import Chat, Draft
+from mmserve.intake.template import ChatTemplate
+from mmserve.intake.tokenizer import Tokenizer
+from mmserve.models.spec import ModelSpec
+from mmserve.request import IMAGE_SLOT
+from mmserve_vision.layout import Layout
+
+Spans = tuple[tuple[int, int], ...]
+
+log = logging.getLogger(__name__)
+
+
+class Prompt(NamedTuple):
+    ids: "array[int]"
+    spans: list[Spans]
+    """Those of each image."""
+
+
+class PromptBuilder:
+    """Works in two parts, so that a bad prompt is refused before any image is decoded."""
+
+    def __init__(self, spec: ModelSpec, tokenizer: Tokenizer, template: ChatTemplate) -> None:
+        self._tokenizer, self._template = tokenizer, template
+        self._vocab_size, self._vision = spec.decoder.vocab_size, spec.vision
+        self._context = spec.context_length
+        self._marker_in_ids = tokenizer.marker_id
+        if spec.vision and not tokenizer.has_marker:
+            self._marker_in_ids = spec.vision.marker_id
+        elif spec.vision and tokenizer.marker_id != spec.vision.marker_id:
+            log.warning(
+                "The tokenizer gives %s the id %d, and the config %d. The tokenizer's is used.",
+                *(spec.vision.marker, tokenizer.marker_id, spec.vision.marker_id),
+            )
+        if extra := sum(id >= self._vocab_size for id in tokenizer.ids - {tokenizer.marker_id}):
+            log.warning("%d tokens have no embedding. Text that yields one is refused.", extra)
+
+    def prepare(self, draft: Draft) -> str | list[int]:
+        """The prompt with one marker for each image."""
+        prompt, field = draft.prompt, draft.fields.prompt
+        if not prompt:
+            raise InvalidRequest(field, "must not be empty")
+        most = self._context * (1 if isinstance(prompt, list) else self._tokenizer.longest_token)
+        if (size := prompt_size(prompt)) > most:
+            unit = "tokens" if isinstance(prompt, list) else "characters"
+            raise InvalidRequest(field, f"{size} {unit} cannot fit a context of {self._context}")
+        if isinstance(prompt, Chat):
+            prompt = self._template.render(prompt, field)
+        if self._vision:
+            if isinstance(prompt, str):
+                name, markers = self._vision.marker, prompt.count(self._vision.marker)
+            else:
+                name = f"{self._vision.marker}, id {self._marker_in_ids}"
+                markers = sum(id == self._marker_in_ids for id in prompt)
+            if markers != len(draft.images):
+                raise InvalidRequest(
+                    field,
+                    f"the prompt has {markers} image marker(s) ({name}), but "
+                    f"{draft.fields.images} has {len(draft.images)} image(s); "
+                    "each image needs exactly one marker, which the server expands",
+                )
+        return prompt
+
+    def build(self, draft: Draft, prepared: str | list[int], layouts: list[Layout]) -> Prompt:
+        if isinstance(prepared, str):
+            # A processor adds the tokenizer's BOS to a chat; a tokenizer leaves it to the template.
+            add_special_tokens = bool(self._vision) or not isinstance(draft.prompt, Chat)
+            ids = self._tokenizer.encode(self._expand_text(prepared, layouts), add_special_tokens)
+            marker = self._tokenizer.marker_id
+        else:
+            ids, marker = self._expand_ids(prepared, layouts), self._marker_in_ids
+        if not ids:
+            raise InvalidRequest(draft.fields.prompt, "yields no token")
+        self._check_ids(draft, set(ids) - {marker})
+        return _fill_spans(draft, ids, marker, layouts)
+
+    def _expansion(self, layout: Layout) -> str:
+        """The image's text, with one marker for each run of feature rows."""
+        marker = self._vision.marker if self._vision else ""
+        return "".join(piece if isinstance(piece, str) else marker for piece in layout.pieces)
+
+    def _expand_text(self, text: str, layouts: list[Layout]) -> str:
+        if not self._vision:
+            return text
+        first, *rest = text.split(self._vision.marker)
+        expansions = map(self._expansion, layouts)
+        return first + "".join(map(str.__add__, expansions, rest))
+
+    def _expand_ids(self, ids: list[int], layouts: list[Layout]) -> list[int]:
+        expanded, remaining = [], iter(layouts)
+        for id in ids:
+            if id != self._marker_in_ids:
+                expanded.append(id)
+                continue
+            inner = self._tokenizer.encode(self._expansion(next(remaining)), False)
+            expanded += [id if each == self._tokenizer.marker_id else each for each in inner]
+        return expanded
+
+    def _check_ids(self, draft: Draft, ids: set[int]) -> None:
+        for id in (min(ids, default=0), max(ids, default=0)):
+            if not 0 <= id < self._vocab_size:
+                typed = (
+                    "" if isinstance(draft.prompt, list) else f" ({self._tokenizer.decode([id])!r})"
+                )
+                raise InvalidRequest(
+                    draft.fields.prompt, out_of_range(f"{id}{typed}", self._vocab_size)
+                )
+
+
+def out_of_range(id: object, vocab_size: int) -> str:
+    return f"token id {id} is outside the model's vocabulary, 0 to {vocab_size - 1}"
+
+
+def prompt_size(prompt: str | list[int] | Chat) -> int:
+    if isinstance(prompt, Chat):
+        return sum(
+            len(part or "") + 1 for turn in prompt.turns for part in [*turn.parts, turn.name]
+        )
+    return len(prompt)
+
+
+def _fill_spans(draft: Draft, ids: list[int], marker: int | None, layouts: list[Layout]) -> Prompt:
+    runs = [[piece for piece in layout.pieces if isinstance(piece, int)] for layout in layouts]
+    if sum(id == marker for id in ids) != sum(map(len, runs)):
+        raise InvalidRequest(draft.fields.prompt, "yields the image marker's id where no image is")
+    prompt, spans, copied = array("i"), [], 0
+    for lengths in runs:
+        image_spans = []
+        for length in lengths:
+            at = ids.index(marker or 0, copied)
+            prompt.extend(ids[copied:at])
+            image_spans.append((len(prompt), length))
+            prompt.extend(array("i", [IMAGE_SLOT]) * length)
+            copied = at + 1
+        spans.append(tuple(image_spans))
+    prompt.extend(ids[copied:])
+    return Prompt(prompt, spans)

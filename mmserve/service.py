@@ -1,0 +1,96 @@
+"""The whole server without HTTP: the door, the supervisor and the processes behind them."""
+
+import asyncio
+from contextlib import suppress
+from typing import Literal
+
+from mmserve.engine.pages import PAGE_SIZE
+from mmserve.errors import InvalidRequest, RequestError, StartupError, Unavailable
+from mmserve.intake.checkpoint import Checkpoint
+from mmserve.intake.decoders import DecoderPool
+from mmserve.intake.door import Door
+from mmserve.intake.draft import Draft
+from mmserve.intake.pictures import Pictures
+from mmserve.intake.quota import Lease, Quota
+from mmserve.settings import Settings
+from mmserve.supervisor.crew import Crew
+from mmserve.supervisor.handles import OnLoading
+from mmserve.supervisor.journal import Call
+from mmserve.supervisor.quarantine import Quarantine
+from mmserve.supervisor.supervisor import Supervisor
+
+State = Literal["starting", "serving", "recovering", "failing", "draining"]
+
+_NOT_NOW = {
+    "starting": "the server is still starting",
+    "failing": "no engine worker can start",
+    "draining": "the server is shutting down",
+}
+
+
+class Service:
+    def __init__(self, settings: Settings, checkpoint: Checkpoint, crew: Crew) -> None:
+        self.settings, self.checkpoint, self.crew = settings, checkpoint, crew
+        self.decoders, self.quota = DecoderPool(settings), Quota(settings)
+        pictures = Pictures(self.decoders)
+        self._door = Door(
+            settings, checkpoint.spec, checkpoint.prompts, pictures, checkpoint.eos_ids
+        )
+        quarantine = Quarantine(settings.quarantine_seconds)
+        self.supervisor = Supervisor(checkpoint.tokenizer, pictures, quarantine)
+        self._names: set[str] = set()
+        self._draining = False
+        self._ended: RequestError | None = None
+
+    @property
+    def state(self) -> State:
+        if self.crew.failed_starts:
+            return "failing"
+        if not self.supervisor.plan:
+            return "starting"
+        if self._draining:
+            return "draining"
+        return "serving" if self.supervisor.worker else "recovering"
+
+    async def run(self, on_loading: OnLoading) -> None:
+        """Serves until it is cancelled. Raises StartupError when no worker can start."""
+        reason = _NOT_NOW["draining"]
+        try:
+            if self.checkpoint.spec.vision:
+                self.decoders.start()
+            await self.crew.run(self.checkpoint.spec, self.supervisor, on_loading)
+        except StartupError as error:
+            reason = str(error)
+            raise
+        finally:
+            self._ended = Unavailable(reason)
+            self.supervisor.fail_all(self._ended)
+            await self.decoders.close()
+
+    async def drain(self) -> None:
+        """Refuses new calls, and waits a while for those that are running."""
+        self._draining = True
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self.settings.drain_timeout):
+                while self.quota.requests:  # noqa: ASYNC110
+                    await asyncio.sleep(0.05)
+
+    def lease(self) -> Lease:
+        """Opens a call. Leaving the lease aborts whatever of it still runs."""
+        if reason := _NOT_NOW.get(self.state):
+            raise Unavailable(reason)
+        return Lease(self.quota)
+
+    async def submit(self, drafts: list[Draft], lease: Lease) -> Call:
+        for draft in drafts:
+            if draft.name in self._names:
+                raise InvalidRequest("rid", f"{draft.name!r} belongs to another live request")
+            self._names.add(draft.name)
+            lease.callback(self._names.discard, draft.name)
+        assert self.supervisor.plan
+        orders = await self._door.admit(drafts, lease, self.supervisor.plan.pages * PAGE_SIZE)
+        if self._ended:
+            raise Unavailable(str(self._ended))
+        call = self.supervisor.start(orders)
+        lease.callback(self.supervisor.fail, call.generations, Unavailable("the client left"))
+        return call

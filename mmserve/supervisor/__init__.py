@@ -1,0 +1,1 @@
+"""Keeps requests alive while workers come and go."""

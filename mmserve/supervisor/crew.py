@@ -1,0 +1,179 @@
+"""Keeps one worker serving: the keeper, the standby, the watchdog and the takeover.
+
+The fence: a worker is activated only after the one before it has been killed and reaped.
+"""
+
+import asyncio
+import logging
+from itertools import count
+from typing import Any, NoReturn, Protocol
+
+from mmserve.errors import StartupError
+from mmserve.ipc.messages import Activate, Active, Boot, MemoryPlan
+from mmserve.models.spec import ModelSpec
+from mmserve.settings import Settings
+from mmserve.supervisor.handles import Death, Died, Keeper, OnLoading, Worker
+
+_MAX_FAILED_STARTS = 3
+_PATROL_SECONDS = 0.1
+_KEEPER_DIED = "the keeper died, so everything is reloaded"
+
+log = logging.getLogger(__name__)
+
+
+class Listener(Protocol):
+    def activation(self) -> Activate: ...
+
+    def on_active(self, worker: Worker, plan: MemoryPlan) -> None: ...
+
+    def on_message(self, message: Any) -> None: ...
+
+    def on_death(self, death: Death) -> None: ...
+
+
+class Crew:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._shares = not settings.no_standby
+        self.keeper: Keeper | None = None
+        self.worker: Worker | None = None
+        self.standby: Worker | None = None
+        self.restarts = 0
+        self.failed_starts = 0
+        self._has_served = False
+        self._standby_watch: asyncio.Task[None] | None = None
+
+    def spawn(self) -> None:
+        """Starts whoever is missing. They import PyTorch while they wait for their orders."""
+        if self._shares:
+            self.keeper = self.keeper or Keeper()
+        self.worker = self.worker or self._new_worker()
+        if self._shares and not self._has_served:
+            self.standby = self.standby or self._new_worker()
+
+    async def run(self, spec: ModelSpec, listener: Listener, on_loading: OnLoading) -> NoReturn:
+        """Raises StartupError when no worker can start."""
+        while True:
+            worker = await self._recruit(spec, listener, on_loading)
+            watchdog = asyncio.create_task(self._watch(worker))
+            if self._shares:
+                self._standby_watch = asyncio.create_task(self._keep_a_standby(spec))
+            try:
+                while True:
+                    listener.on_message((await worker.receive())[0])
+            except Died as died:
+                self.restarts += 1
+                listener.on_death(self._examine(worker, died, self.restarts))
+            finally:
+                watchdog.cancel()
+            await worker.dismiss()
+            await self._stop_watching_standby()
+            self.worker, self.standby = self.standby, None
+
+    async def dismiss(self) -> None:
+        await self._stop_watching_standby()
+        # Workers first: they map the keeper's memory.
+        await asyncio.gather(*(w.dismiss() for w in (self.worker, self.standby) if w))
+        if self.keeper:
+            await self.keeper.end()
+        self.keeper = self.worker = self.standby = None
+
+    def _examine(self, worker: Worker, died: Died, number: int) -> Death:
+        if self.keeper and not self.keeper.alive:
+            return Death(number, _KEEPER_DIED, "blameless", [])
+        return Death(
+            number, str(died), "killed" if died.killed else "fault", worker.unreported_steps()
+        )
+
+    async def _recruit(self, spec: ModelSpec, listener: Listener, on_loading: OnLoading) -> Worker:
+        while True:
+            if self.keeper and self.keeper.store and not self.keeper.alive:
+                await self.dismiss()
+            from_scratch = not (self.keeper and self.keeper.store)
+            try:
+                worker, plan = await self._prepare(spec, on_loading)
+                await self._activate(worker, listener.activation())
+            except Died as died:
+                await self.dismiss()
+                await self._note_failed_start(died, from_scratch)
+                continue
+            self.failed_starts, self._has_served = 0, True
+            listener.on_active(worker, plan)
+            return worker
+
+    async def _prepare(self, spec: ModelSpec, on_loading: OnLoading) -> tuple[Worker, MemoryPlan]:
+        if self.worker and not self.worker.alive:
+            await self.worker.dismiss()
+            self.worker = None
+        self.spawn()
+        assert self.worker
+        if self.keeper and not self.keeper.store:
+            await self.keeper.load(Boot(self._settings, spec), on_loading)
+        for worker in filter(None, (self.worker, self.standby)):
+            self._boot(worker, spec)
+        # At first everything is warmed. Later, streams are waiting, and graphs can come after.
+        plan = await self.worker.become_ready(on_loading, warm=not self._has_served)
+        if self.standby:
+            await self.standby.become_ready(None, warm=True)
+        return self.worker, plan
+
+    async def _activate(self, worker: Worker, order: Activate) -> None:
+        worker.channel.send(order)
+        watchdog = asyncio.create_task(self._watch(worker))
+        try:
+            await worker.expect(Active, None)
+        finally:
+            watchdog.cancel()
+
+    async def _note_failed_start(self, died: Died, from_scratch: bool) -> None:
+        if died.remedy == "stop sharing" and self._shares:
+            log.warning("CUDA IPC is refused here (%s), so there will be no standby.", died)
+            self._shares = False
+            return
+        if died.remedy == "reconfigure" and not self._has_served:
+            raise StartupError(str(died))
+        self.failed_starts += from_scratch
+        if self.failed_starts == _MAX_FAILED_STARTS:
+            raise StartupError(
+                f"no engine worker could start in {_MAX_FAILED_STARTS} tries: {died}"
+            )
+        log.error("A worker could not start: %s. Reloading everything.", died)
+        await asyncio.sleep(self.failed_starts)
+
+    async def _watch(self, worker: Worker) -> None:
+        while worker.silence() < self._settings.watchdog_timeout:
+            if self.keeper and not self.keeper.alive:
+                worker.execute(_KEEPER_DIED)
+            await asyncio.sleep(_PATROL_SECONDS)
+        worker.execute(
+            f"no progress for {self._settings.watchdog_timeout:g} s (--watchdog-timeout)"
+        )
+
+    async def _keep_a_standby(self, spec: ModelSpec) -> None:
+        for failures in count():
+            self.standby = self.standby or self._new_worker()
+            self._boot(self.standby, spec)
+            try:
+                await self.standby.become_ready(None, warm=True)
+                while True:
+                    await self.standby.receive()
+            except Died as died:
+                log.warning("The standby died: %s. It is replaced.", died)
+            await self.standby.dismiss()
+            self.standby = None
+            await asyncio.sleep(min(2**failures - 1, 60))
+
+    async def _stop_watching_standby(self) -> None:
+        if self._standby_watch:
+            self._standby_watch.cancel()
+            await asyncio.gather(self._standby_watch, return_exceptions=True)
+            self._standby_watch = None
+
+    def _new_worker(self) -> Worker:
+        return Worker(self._settings.max_running_requests)
+
+    def _boot(self, worker: Worker, spec: ModelSpec) -> None:
+        store, descriptors = (
+            (self.keeper.store, self.keeper.descriptors) if self.keeper else (None, [])
+        )
+        worker.boot(Boot(self._settings, spec, store), descriptors)

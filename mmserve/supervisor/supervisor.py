@@ -1,0 +1,176 @@
+"""Hands orders to whichever worker is active, and replays them from the journal when it dies."""
+
+import asyncio
+import logging
+from collections.abc import Iterable
+from itertools import count
+from typing import Any
+
+from mmserve.errors import Convicted, RequestError, Unavailable
+from mmserve.intake.decoders import Undecodable
+from mmserve.intake.draft import Order
+from mmserve.intake.pictures import Pictures
+from mmserve.intake.tokenizer import Tokenizer
+from mmserve.ipc.messages import (
+    Abort,
+    Activate,
+    Load,
+    MemoryPlan,
+    NeedPixels,
+    Pixels,
+    Progress,
+    Retrying,
+)
+from mmserve.supervisor.blame import MAX_UNEXPLAINED_DEATHS, Verdict, judge
+from mmserve.supervisor.handles import Death, Worker
+from mmserve.supervisor.journal import Call, Finish, Generation
+from mmserve.supervisor.quarantine import Quarantine
+from mmserve_vision.layout import Size
+
+_DECODE_TRIES = 2
+_LOGGED_SUSPECTS = 8
+
+log = logging.getLogger(__name__)
+
+
+class Supervisor:
+    def __init__(self, tokenizer: Tokenizer, pictures: Pictures, quarantine: Quarantine) -> None:
+        self._tokenizer, self._pictures, self.quarantine = tokenizer, pictures, quarantine
+        self.worker: Worker | None = None
+        self.plan: MemoryPlan | None = None
+        self.has_served = asyncio.Event()
+        self.load = Load()
+        self.steps = 0
+        self._live: dict[int, Generation] = {}
+        self._users_of: dict[bytes, dict[Generation, None]] = {}  # by an image's digest
+        self._ids = count(1)
+        self._verdict, self._cause = Verdict(), ""
+        self._deliveries: set[asyncio.Task[None]] = set()
+
+    def start(self, orders: list[Order]) -> Call:
+        for order in orders:
+            if order in self.quarantine:
+                raise Convicted(
+                    f"request {order.name} is the same as one that crashed the engine, "
+                    "and is refused for now"
+                )
+        call = Call()
+        for index, order in enumerate(orders):
+            generation = Generation(next(self._ids), index, order, call, self._tokenizer)
+            call.generations.append(generation)
+            self._live[generation.id] = generation
+            for digest in order.pictures:
+                self._users_of.setdefault(digest, {})[generation] = None
+            if self.worker:
+                self.worker.channel.send(generation.submission())
+        return call
+
+    def fail(self, generations: Iterable[Generation], error: RequestError) -> None:
+        for generation in list(generations):
+            if generation.id in self._live:
+                generation.end(Finish("abort", error=error))
+                self._forget(generation, tell_worker=True)
+
+    def fail_all(self, error: RequestError) -> None:
+        self.fail(self._live.values(), error)
+
+    def _forget(self, generation: Generation, tell_worker: bool) -> None:
+        del self._live[generation.id]
+        for digest in generation.order.pictures:
+            del self._users_of[digest][generation]
+            if not self._users_of[digest]:
+                del self._users_of[digest]
+        if tell_worker and self.worker:
+            self.worker.channel.send(Abort(generation.id))
+
+    # What the crew reports
+
+    def activation(self) -> Activate:
+        accused = self._verdict.accused
+        return Activate(self._verdict.batch_cap, bool(accused and accused.order.pictures))
+
+    def on_active(self, worker: Worker, plan: MemoryPlan) -> None:
+        if accused := self._verdict.accused:
+            self._convict(accused)
+        self.worker, self.plan, self._verdict = worker, plan, Verdict()
+        for generation in self._live.values():
+            worker.channel.send(generation.submission())
+        self.has_served.set()
+
+    def on_message(self, message: Any) -> None:
+        match message:
+            case Progress():
+                self._record(message)
+            case NeedPixels():
+                for digest in message.digests:
+                    delivery = asyncio.create_task(self._deliver(digest))
+                    self._deliveries.add(delivery)
+                    delivery.add_done_callback(self._deliveries.discard)
+            case Retrying():
+                log.warning(
+                    "A step of %d request(s) failed (%s). It is retried in parts.",
+                    *(message.requests, message.cause),
+                )
+
+    def on_death(self, death: Death) -> None:
+        self.worker, self.load = None, Load()
+        self._verdict, self._cause = judge(death, self._live), death.cause
+        if not self._verdict.accused:
+            names = [suspect.order.name for suspect in self._verdict.suspects]
+            log.error(
+                "The engine worker died: %s. %d request(s) will be replayed; %d were running: %s",
+                *(death.cause, len(self._live), len(names), names[:_LOGGED_SUSPECTS]),
+            )
+        for generation in self._verdict.exhausted:
+            message = f"the engine died {MAX_UNEXPLAINED_DEATHS} times during this request"
+            self._fail_and_log(generation, Unavailable(f"{message}: {death.cause}"))
+
+    def _record(self, progress: Progress) -> None:
+        self.load, self.steps = progress.load, self.steps + 1
+        for score in progress.scores:
+            if generation := self._live.get(score.request):
+                generation.scores[score.position] = score
+        for token in progress.tokens:
+            if generation := self._live.get(token.request):
+                generation.add(token)
+                if generation.finish:
+                    self._forget(generation, tell_worker=not token.finish)
+        for failure in progress.failures:
+            if generation := self._live.get(failure.request):
+                error: RequestError = Unavailable(failure.cause)
+                if failure.convicted:
+                    error = Convicted(
+                        f"this request fails even when it runs alone: {failure.cause}"
+                    )
+                self._fail_and_log(generation, error)
+
+    def _convict(self, culprit: Generation) -> None:
+        error = Convicted(f"this request crashed the engine twice, once alone: {self._cause}")
+        log.error("Request %r is quarantined: %s", culprit.order.name, error)
+        self.quarantine.add(culprit.order)
+        fingerprint = culprit.order.fingerprint
+        self.fail((g for g in self._live.values() if g.order.fingerprint == fingerprint), error)
+        for generation in self._live.values():
+            generation.deaths -= culprit.deaths
+
+    def _fail_and_log(self, generation: Generation, error: RequestError) -> None:
+        log.error("Request %r failed with %d: %s", generation.order.name, error.status, error)
+        self.fail([generation], error)
+
+    async def _deliver(self, digest: bytes) -> None:
+        def send(size: Size, descriptor: int) -> None:
+            if self.worker and digest in self._users_of:
+                self.worker.channel.send(Pixels(digest, size), [descriptor])
+
+        for _ in range(_DECODE_TRIES):
+            if digest not in self._users_of:
+                return
+            order = next(iter(self._users_of[digest])).order
+            try:
+                await self._pictures.lend(order.pictures[digest], order.name, send)
+                return
+            except (Undecodable, OSError) as error:
+                cause = error
+        # The same bytes have been decoded before, so the fault is not theirs.
+        failure = Unavailable(f"an image could not be decoded again: {cause}")
+        self.fail(self._users_of.get(digest, ()), failure)
