@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -15,3 +16,11 @@ settings.load_profile("seeded")
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """Gives the folder of a tiny model by its name, and builds each only once."""
+    from tests import checkpoints
+
+    return functools.cache(lambda name: checkpoints.build(name, tmp_path_factory.mktemp(name)))

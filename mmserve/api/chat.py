@@ -1,0 +1,208 @@
+"""OpenAI's `/v1/chat/completions`."""
+
+import time
+import uuid
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from mmserve.api import wire
+from mmserve.api.body import refuse_unsupported, validate
+from mmserve.errors import InvalidRequest
+from mmserve.intake.draft import (
+    Chat,
+    Count,
+    Draft,
+    FieldNames,
+    ImageInput,
+    SamplingFields,
+    Schema,
+    Seed,
+    TopLogprobCount,
+    Turn,
+)
+from mmserve.service import Service
+from mmserve.supervisor.journal import Generation
+
+_UNSUPPORTED = (
+    *("tools", "functions", "audio", "web_search_options", "structured_outputs", "guided_json"),
+    *("guided_regex", "guided_choice", "guided_grammar", "regex", "ebnf", "bad_words", "lora_path"),
+    *("allowed_token_ids", "prompt_logprobs", "chat_template", "chat_template_kwargs", "echo"),
+    *("continue_final_message", "mm_processor_kwargs", "cache_salt", "use_beam_search"),
+    *("truncate_prompt_tokens", "return_token_ids", "custom_logit_processor"),
+)
+
+
+class TextPart(Schema):
+    type: Literal["text"]
+    text: str
+
+
+class ImageUrl(Schema):
+    url: str
+    detail: Literal["auto", "low", "high", "original"] = "auto"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_string(cls, data: Any) -> Any:
+        return {"url": data} if isinstance(data, str) else data
+
+
+class ImagePart(Schema):
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+
+Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
+
+
+class ChatMessage(Schema):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | Annotated[list[Part], Field(fail_fast=True, max_length=4096)]
+    name: str | None = None
+    tool_calls: Annotated[list[Any], Field(max_length=0)] | None = None
+
+
+class StreamOptions(Schema):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class ResponseFormat(Schema):
+    type: Literal["text"]
+
+
+class ChatRequest(SamplingFields):
+    model: str | None = None
+    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=16384, fail_fast=True)]
+    max_completion_tokens: Count | None = None
+    max_tokens: Count | None = None
+    min_tokens: Count = 0
+    seed: Seed | None = None
+    logprobs: bool = False
+    top_logprobs: TopLogprobCount = 0
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    include_stop_str_in_output: bool = False
+    add_generation_prompt: bool = True
+    response_format: ResponseFormat | None = None
+    tool_choice: Literal["none", "auto"] = "none"
+
+
+class ChatCompletion:
+    rows_fail_alone = False  # the protocol has no finish reason for a failure
+
+    def __init__(self, data: dict[str, Any], service: Service) -> None:
+        refuse_unsupported(data, _UNSUPPORTED)
+        given = {key: value for key, value in data.items() if value is not None}
+        self._body = body = validate(ChatRequest, service.checkpoint.suggested_sampling | given)
+        model = service.settings.model_name
+        if body.model and body.model.startswith(f"{model}:"):
+            raise InvalidRequest("model", "names an adapter, and this server has none")
+        if body.top_logprobs and not body.logprobs:
+            raise InvalidRequest("top_logprobs", "needs logprobs to be true")
+        self._tokenizer = service.checkpoint.tokenizer
+        name = f"chatcmpl-{uuid.uuid4().hex}"
+        self._header = {"id": name, "created": int(time.time()), "model": model}
+        self._sent: dict[int, tuple[int, int]] = {}  # characters and tokens, by choice
+        self.drafts, self.stream = [_draft(name, body)], body.stream
+        body.messages = []
+
+    def reply(self, generations: list[Generation]) -> Any:
+        choices = [
+            self._choice(g, 0) | {"message": {"role": "assistant", "content": g.text}}
+            for g in generations
+        ]
+        content = {"object": "chat.completion", "choices": choices, "usage": _usage(generations)}
+        return self._header | content
+
+    def events(self, generation: Generation) -> bytes:
+        is_first = generation.index not in self._sent
+        characters, tokens = self._sent.get(generation.index, (0, 0))
+        text = generation.text[characters:]
+        if not text and not generation.finish:
+            return b""
+        self._sent[generation.index] = len(generation.text), len(generation.tokens)
+        choice = self._choice(generation, tokens)
+        choice["delta"] = {"role": "assistant", "content": text} if is_first else {"content": text}
+        continuous = self._body.stream_options.continuous_usage_stats
+        return self._chunk([choice], _usage([generation]) if continuous else None)
+
+    def closing_events(self, generations: list[Generation]) -> bytes:
+        if not self._body.stream_options.include_usage:
+            return b""
+        return self._chunk([], _usage(generations))
+
+    def _chunk(self, choices: list[Any], usage: Any) -> bytes:
+        content = {"object": "chat.completion.chunk", "choices": choices, "usage": usage}
+        return wire.event(self._header | content)
+
+    def _choice(self, generation: Generation, first_token: int) -> dict[str, Any]:
+        return {
+            "index": generation.index,
+            "finish_reason": generation.finish and generation.finish.reason,
+            "logprobs": self._logprobs(generation, first_token) if self._body.logprobs else None,
+        }
+
+    def _logprobs(self, generation: Generation, first: int) -> dict[str, Any]:
+        content = []
+        for index in range(first, len(generation.tokens)):
+            top = generation.top[index] if generation.top else ()
+            entry = self._entry(generation.tokens[index], generation.logprobs[index])
+            content.append(entry | {"top_logprobs": [self._entry(*pair) for pair in top]})
+        return {"content": content}
+
+    def _entry(self, id: int, logprob: float) -> dict[str, Any]:
+        return {
+            "token": self._tokenizer.token_text(id),
+            "bytes": list(self._tokenizer.token_bytes(id)),
+            "logprob": wire.finite(logprob),
+        }
+
+
+def _draft(name: str, body: ChatRequest) -> Draft:
+    turns, images = [], []
+    for index, message in enumerate(body.messages):
+        content = message.content
+        parts: list[str | None] = [content] if isinstance(content, str) else []
+        for position, part in enumerate([] if isinstance(content, str) else content):
+            parts.append(part.text if isinstance(part, TextPart) else None)
+            if isinstance(part, ImagePart):
+                field, image = f"messages[{index}].content[{position}].image_url", part.image_url
+                images.append(
+                    ImageInput(field, image.url, "low" if image.detail == "low" else "auto")
+                )
+        role = "system" if message.role == "developer" else message.role
+        turns.append(Turn(role, parts or [""], message.name))
+    legacy = body.max_completion_tokens is None and body.max_tokens is not None
+    return Draft(
+        name=name,
+        fields=FieldNames(
+            prompt="messages",
+            images="messages",
+            max_tokens="max_tokens" if legacy else "max_completion_tokens",
+            min_tokens="min_tokens",
+        ),
+        prompt=Chat(turns, body.add_generation_prompt),
+        images=images,
+        sampling=body,
+        max_tokens=body.max_tokens if legacy else body.max_completion_tokens,
+        min_tokens=body.min_tokens,
+        seed=None if body.seed == -1 else body.seed,
+        keep_stop=body.include_stop_str_in_output,
+        top_logprobs=body.top_logprobs,
+    )
+
+
+def _usage(generations: list[Generation]) -> dict[str, Any]:
+    first = generations[0]
+    completion = sum(len(generation.tokens) for generation in generations)
+    return {
+        "prompt_tokens": len(first.prompt),
+        "completion_tokens": completion,
+        "total_tokens": len(first.prompt) + completion,
+        "prompt_tokens_details": {
+            "cached_tokens": first.cached_tokens,
+            "image_tokens": first.image_tokens,
+        },
+    }

@@ -1,0 +1,258 @@
+"""SGLang's native `/generate`: raw prompts, alone or in a batch."""
+
+import time
+import uuid
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import ConfigDict, Field
+
+from mmserve.api import wire
+from mmserve.api.body import refuse_unsupported, validate
+from mmserve.errors import InvalidRequest
+from mmserve.intake.draft import (
+    Count,
+    Draft,
+    FieldNames,
+    ImageInput,
+    SamplingFields,
+    Schema,
+    Seed,
+    TopLogprobCount,
+)
+from mmserve.ipc.messages import TopLogprobs
+from mmserve.request import IMAGE_SLOT
+from mmserve.service import Service
+from mmserve.supervisor.journal import Generation
+
+_DEFAULT_MAX_NEW_TOKENS = 128
+_UNSUPPORTED = (
+    *("input_embeds", "video_data", "audio_data", "lora_path", "token_ids_logprob", "cache_salt"),
+    *("extra_key", "return_hidden_states", "session_params", "custom_logit_processor"),
+    "return_prompt_token_ids",
+)
+_UNSUPPORTED_SAMPLING = (
+    *("regex", "json_schema", "ebnf", "structural_tag", "stop_regex", "custom_params", "choice"),
+    *("beam_width", "use_remaining_context", "watermark"),
+)
+
+T = TypeVar("T")
+Name = Annotated[str, Field(min_length=1, max_length=256)]
+Position = Annotated[int, Field(ge=-1, lt=2**31)]
+
+
+class SamplingParams(SamplingFields):
+    model_config = ConfigDict(extra="forbid")
+
+    max_new_tokens: Count | None = None
+    min_new_tokens: Count = 0
+    sampling_seed: Seed | None = None
+    no_stop_trim: bool = False
+    # Neither changes an answer.
+    spaces_between_special_tokens: bool = True
+    stream_interval: Count = 1
+
+
+class ImageObject(Schema):
+    model_config = ConfigDict(extra="forbid")
+
+    url: str
+    detail: Literal["auto", "low", "high", "original"] = "auto"
+
+
+ImageItem = str | ImageObject | None
+
+
+class GenerateRequest(Schema):
+    text: str | list[str] | None = None
+    input_ids: (
+        Annotated[list[int], Field(fail_fast=True)]
+        | Annotated[list[Annotated[list[int], Field(fail_fast=True)]], Field(fail_fast=True)]
+        | None
+    ) = None
+    image_data: ImageItem | list[ImageItem | list[ImageItem]] = None
+    sampling_params: SamplingParams | list[SamplingParams] = SamplingParams()
+    stream: bool = False
+    rid: Name | list[Name] | None = None
+    return_logprob: bool | list[bool] = False
+    logprob_start_len: Position | list[Position] = -1
+    top_logprobs_num: TopLogprobCount | list[TopLogprobCount] = 0
+    return_text_in_logprobs: bool = False
+
+
+class Generate:
+    def __init__(self, data: dict[str, Any], service: Service) -> None:
+        self._tokenizer, self._started = service.checkpoint.tokenizer, time.monotonic()
+        _refuse_unsupported(data, service.settings.max_batch_size)
+        self._body = body = validate(GenerateRequest, data)
+        self._prompt_field, prompts, self._is_batch = _prompts(body)
+        self._rows = len(prompts)
+        self._params = self._per_row("sampling_params", body.sampling_params)
+        if len({params.n for params in self._params}) > 1:
+            raise InvalidRequest("sampling_params", "n must be the same for every prompt")
+        self._choices = self._params[0].n
+        self._wants_logprobs = self._per_row("return_logprob", body.return_logprob)
+        self._starts = self._per_row("logprob_start_len", body.logprob_start_len)
+        self._top_counts = self._per_row("top_logprobs_num", body.top_logprobs_num)
+        rows = zip(prompts, self._names(), self._images(), strict=True)
+        self.drafts = [self._draft(index, *row) for index, row in enumerate(rows)]
+        self.stream = body.stream
+        self.rows_fail_alone = self._is_batch or self._choices > 1
+        body.image_data = None
+
+    def reply(self, generations: list[Generation]) -> Any:
+        results = [self._result(generation) for generation in generations]
+        return results if self.rows_fail_alone else results[0]
+
+    def events(self, generation: Generation) -> bytes:
+        index = {"index": generation.index} if self.rows_fail_alone else {}
+        return wire.event(self._result(generation) | index)
+
+    def closing_events(self, generations: list[Generation]) -> bytes:
+        return b""
+
+    # Reading
+
+    def _per_row(self, field: str, value: T | list[T]) -> list[T]:
+        if not isinstance(value, list):
+            return [value] * self._rows
+        if len(value) != self._rows:
+            raise InvalidRequest(field, f"has {len(value)} entries for {self._rows} prompt(s)")
+        return value
+
+    def _names(self) -> list[str]:
+        rid = self._body.rid
+        if rid is None:
+            return [uuid.uuid4().hex for _ in range(self._rows)]
+        if isinstance(rid, str) and self._is_batch:
+            return [f"{rid}_{index}" for index in range(self._rows)]
+        return self._per_row("rid", rid)
+
+    def _images(self) -> list[list[ImageInput]]:
+        data = self._body.image_data
+        if not self._is_batch or not isinstance(data, list) or not data:
+            return [_image_inputs("image_data", data)] * self._rows
+        rows: list[Any] = self._per_row("image_data", data)
+        return [_image_inputs(f"image_data[{index}]", row) for index, row in enumerate(rows)]
+
+    def _draft(self, row: int, prompt: Any, name: str, images: list[ImageInput]) -> Draft:
+        params, wants_logprobs = self._params[row], self._wants_logprobs[row]
+        at = f"[{row}]" if isinstance(self._body.sampling_params, list) else ""
+        prefix = f"sampling_params{at}."
+        return Draft(
+            name=name,
+            fields=FieldNames(
+                prompt=self._prompt_field + (f"[{row}]" if self._is_batch else ""),
+                images="image_data",
+                max_tokens=f"{prefix}max_new_tokens",
+                min_tokens=f"{prefix}min_new_tokens",
+                sampling_prefix=prefix,
+            ),
+            prompt=prompt,
+            images=images,
+            sampling=params,
+            max_tokens=params.max_new_tokens,
+            default_max_tokens=_DEFAULT_MAX_NEW_TOKENS,
+            min_tokens=params.min_new_tokens,
+            seed=params.sampling_seed,
+            keep_stop=params.no_stop_trim,
+            top_logprobs=self._top_counts[row] if wants_logprobs else 0,
+            score_from=self._starts[row] + 1 if wants_logprobs and self._starts[row] >= 0 else None,
+        )
+
+    # Writing
+
+    def _result(self, generation: Generation) -> dict[str, Any]:
+        row, choice = divmod(generation.index, self._choices)
+        meta: dict[str, Any] = {
+            "id": generation.order.name + (f"_{choice}" if self._choices > 1 else ""),
+            "finish_reason": _finish_reason(generation),
+            "prompt_tokens": len(generation.prompt),
+            "completion_tokens": len(generation.tokens),
+            "cached_tokens": generation.cached_tokens,
+        }
+        if generation.image_tokens:
+            meta["image_tokens"] = generation.image_tokens
+        if self._wants_logprobs[row]:
+            meta |= self._logprobs(generation, self._starts[row])
+        if generation.finish:
+            meta["e2e_latency"] = time.monotonic() - self._started
+        return {
+            "text": generation.text,
+            "output_ids": generation.tokens.tolist(),
+            "meta_info": meta,
+        }
+
+    def _logprobs(self, generation: Generation, start: int) -> dict[str, Any]:
+        prompt, scores = generation.prompt, generation.scores
+        positions = range(start, len(prompt)) if start >= 0 else ()
+        inputs = [(prompt[at], scores.get(at)) for at in positions if prompt[at] != IMAGE_SLOT]
+        logprobs: dict[str, Any] = {
+            "input_token_logprobs": [self._entry(id, s.logprob if s else None) for id, s in inputs],
+            "output_token_logprobs": list(map(self._entry, generation.tokens, generation.logprobs)),
+        }
+        if generation.order.request.top_logprobs:
+            logprobs["input_top_logprobs"] = [
+                self._entries(s.top if s else None) for _, s in inputs
+            ]
+            logprobs["output_top_logprobs"] = list(map(self._entries, generation.top))
+        return logprobs
+
+    def _entries(self, top: TopLogprobs | None) -> list[Any] | None:
+        return top and [self._entry(id, logprob) for id, logprob in top]
+
+    def _entry(self, id: int, logprob: float | None) -> tuple[float | None, int, str | None]:
+        text = self._tokenizer.token_text(id) if self._body.return_text_in_logprobs else None
+        return logprob and wire.finite(logprob), id, text
+
+
+def _refuse_unsupported(data: dict[str, Any], max_batch_size: int) -> None:
+    if isinstance(paths := data.get("lora_path"), list) and not any(paths):
+        del data["lora_path"]
+    refuse_unsupported(data, _UNSUPPORTED)
+    for name in GenerateRequest.model_fields:
+        rows = data.get(name)
+        is_one_prompt = (
+            name == "input_ids" and rows and isinstance(rows, list) and isinstance(rows[0], int)
+        )
+        if isinstance(rows, list) and len(rows) > max_batch_size and not is_one_prompt:
+            raise InvalidRequest(
+                name, f"{len(rows)} entries, but the limit is {max_batch_size} (--max-batch-size)"
+            )
+    all_params = data.get("sampling_params")
+    for params in all_params if isinstance(all_params, list) else [all_params]:
+        if isinstance(params, dict):
+            refuse_unsupported(params, _UNSUPPORTED_SAMPLING, "sampling_params.")
+            for name in _UNSUPPORTED_SAMPLING:
+                params.pop(name, None)
+
+
+def _prompts(body: GenerateRequest) -> tuple[str, list[Any], bool]:
+    """The field that holds the prompts, the prompts, and whether they came as a batch."""
+    if (body.text is None) == (body.input_ids is None):
+        raise InvalidRequest("text", "give either text or input_ids")
+    field, value = ("input_ids", body.input_ids) if body.text is None else ("text", body.text)
+    if not value:
+        raise InvalidRequest(field, "must not be empty")
+    if isinstance(value, list) and not isinstance(value[0], int):
+        return field, value, True
+    return field, [value], False
+
+
+def _image_inputs(field: str, item: Any) -> list[ImageInput]:
+    if isinstance(item, list):
+        nested = (_image_inputs(f"{field}[{index}]", each) for index, each in enumerate(item))
+        return [image for images in nested for image in images]
+    if isinstance(item, ImageObject):
+        return [ImageInput(field, item.url, "low" if item.detail == "low" else "auto")]
+    return [] if item is None else [ImageInput(field, item)]
+
+
+def _finish_reason(generation: Generation) -> dict[str, Any] | None:
+    if (finish := generation.finish) is None:
+        return None
+    if error := finish.error:
+        details = {"message": str(error), "status_code": error.status, "err_type": error.kind}
+        return {"type": "abort", **details}
+    if finish.reason == "length":
+        return {"type": "length", "length": len(generation.tokens)}
+    return {"type": "stop", "matched": finish.matched}

@@ -1,0 +1,135 @@
+"""The routes that describe the server. Only `/health_generate` waits for the device."""
+
+import asyncio
+import time
+import uuid
+from typing import Any
+
+import msgspec
+from fastapi import APIRouter
+from starlette.responses import Response
+
+from mmserve import __version__
+from mmserve.api import wire
+from mmserve.engine.pages import PAGE_SIZE
+from mmserve.errors import Overloaded, RequestError
+from mmserve.intake.draft import Draft, FieldNames, SamplingFields
+from mmserve.service import Service
+
+_PROBE_SECONDS = 20
+_UNHEALTHY: dict[int | str, Any] = {503: {"description": "Not now"}}
+
+
+def status_routes(service: Service) -> APIRouter:
+    router, started = APIRouter(), int(time.time())
+
+    def verdict(good: bool) -> Response:
+        return Response(status_code=200 if good else 503)
+
+    @router.get("/health", response_class=Response, responses=_UNHEALTHY)
+    async def health() -> Response:
+        """Liveness: 200 also during a recovery or a drain."""
+        return verdict(service.state not in ("starting", "failing"))
+
+    @router.get("/ready", response_class=Response, responses=_UNHEALTHY)
+    async def ready() -> Response:
+        """Readiness: 200 while new requests are accepted."""
+        return verdict(service.state in ("serving", "recovering"))
+
+    @router.get("/health_generate", response_class=Response, responses=_UNHEALTHY)
+    async def health_generate() -> Response:
+        """200 once the engine has generated a real token."""
+        return verdict(await _generates(service))
+
+    @router.get("/v1/models")
+    async def models() -> Response:
+        model = {
+            "id": service.settings.model_name,
+            "object": "model",
+            "created": started,
+            "owned_by": "mmserve",
+            "root": service.settings.model_path,
+            "max_model_len": service.checkpoint.spec.context_length,
+        }
+        return wire.json_response({"object": "list", "data": [model]})
+
+    @router.get("/model_info")
+    @router.get("/get_model_info", deprecated=True)
+    async def model_info() -> Response:
+        return wire.json_response(_model_info(service))
+
+    @router.get("/server_info")
+    @router.get("/get_server_info", deprecated=True)
+    async def server_info() -> Response:
+        return wire.json_response(_server_info(service))
+
+    return router
+
+
+async def _generates(service: Service) -> bool:
+    draft = Draft(
+        name=f"health-{uuid.uuid4().hex}",
+        fields=FieldNames("", "", "", ""),
+        prompt=[0],
+        sampling=SamplingFields(temperature=0),
+        max_tokens=1,
+    )
+    steps = service.supervisor.steps
+    try:
+        with service.lease() as lease:
+            async with asyncio.timeout(_PROBE_SECONDS):
+                call = await service.submit([draft], lease)
+                return bool([g async for g in call.updates() if g.tokens])
+    except TimeoutError:
+        return service.supervisor.steps > steps  # it is queued behind others who get their tokens
+    except RequestError as error:
+        return isinstance(error, Overloaded)
+
+
+def _model_info(service: Service) -> dict[str, Any]:
+    settings, spec = service.settings, service.checkpoint.spec
+    return {
+        "model_path": settings.model_path,
+        "served_model_name": settings.model_name,
+        "tokenizer_path": settings.tokenizer_path or settings.model_path,
+        "is_generation": True,
+        "has_image_understanding": spec.vision is not None,
+        "model_type": spec.model_type,
+        "architectures": spec.architectures,
+    }
+
+
+def _server_info(service: Service) -> dict[str, Any]:
+    crew, supervisor = service.crew, service.supervisor
+    load, plan, standby = supervisor.load, supervisor.plan, crew.standby
+    info = msgspec.structs.asdict(service.settings) | {
+        "version": __version__,
+        "state": service.state,
+        "served_model_name": service.settings.model_name,
+        "context_length": service.checkpoint.spec.context_length,
+        "engine_pids": [supervisor.worker.pid] if supervisor.worker else [],
+        "standby_pids": [standby.pid] if standby and standby.is_warm else [],
+        "keeper_pids": [crew.keeper.pid] if crew.keeper else [],
+        "decoder_pids": service.decoders.pids,
+        "engine_restarts": crew.restarts,
+        "live_requests": service.quota.requests,
+        "live_request_bytes": service.quota.bytes,
+        "quarantined_requests": len(supervisor.quarantine),
+        "running_requests": load.running,
+        "waiting_requests": load.waiting,
+        "kv_pages_in_use": load.pages_in_use,
+        "image_tiles_in_use": load.feature_tiles_in_use,
+        "preemptions": load.preemptions,
+        "step_retries": load.step_retries,
+        "out_of_memory_retries": load.out_of_memory_retries,
+    }
+    if plan:
+        info |= {
+            "device": plan.device,
+            "dtype": plan.dtype,
+            "chunked_prefill_size": plan.step_tokens,
+            "page_size": PAGE_SIZE,
+            "max_total_num_tokens": plan.pages * PAGE_SIZE,
+            "memory_plan": dict(plan.table),
+        }
+    return info

@@ -1,0 +1,62 @@
+"""Command-line flags for the fields of `Settings`."""
+
+import argparse
+from collections.abc import Callable, Collection
+from typing import Annotated, Any, get_args, get_origin
+
+import msgspec
+
+from mmserve.settings import Settings
+
+
+def add_settings(parser: Any, skip: Collection[str] = ()) -> None:
+    """A flag that is not given is absent from the parsed arguments."""
+    for field in msgspec.structs.fields(Settings):
+        if field.name in skip:
+            continue
+        annotated = field.type if get_origin(field.type) is Annotated else get_args(field.type)[0]
+        kind, meta = get_args(annotated)
+        options: dict[str, Any] = {"help": meta.description}
+        if kind is bool:
+            options["action"] = "store_true"
+        elif get_origin(kind) is tuple:
+            options |= {"action": "extend", "nargs": "+", "metavar": "TEXT"}
+        elif choices := get_args(kind):
+            options["choices"] = choices
+        else:
+            options |= {"type": _reader(annotated), "metavar": "TEXT" if kind is str else "N"}
+        if field.default:
+            options["help"] += f" (default: {field.default})"
+        flags = [_flag(field.name), *meta.extra["aliases"]]
+        parser.add_argument(*flags, dest=field.name, default=argparse.SUPPRESS, **options)
+
+
+def read_settings(arguments: argparse.Namespace) -> Settings:
+    return msgspec.convert(_given(arguments), Settings)
+
+
+def repeat_flags(arguments: argparse.Namespace) -> list[str]:
+    """The settings that were given, as flags for a server that this command starts."""
+    flags = []
+    for name, value in _given(arguments).items():
+        values = value if isinstance(value, list) else [value]
+        flags += [_flag(name) if each is True else f"{_flag(name)}={each}" for each in values]
+    return flags
+
+
+def _given(arguments: argparse.Namespace) -> dict[str, Any]:
+    return {k: v for k, v in vars(arguments).items() if k in Settings.__struct_fields__}
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _reader(annotated: Any) -> Callable[[str], Any]:
+    def read(text: str) -> Any:
+        try:
+            return msgspec.convert(text, annotated, strict=False)
+        except msgspec.ValidationError as error:
+            raise argparse.ArgumentTypeError(f"{text!r}: {error}") from None
+
+    return read

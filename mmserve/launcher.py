@@ -1,0 +1,40 @@
+"""Starts a server of one's own, on loopback, for commands that need one."""
+
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import IO, NamedTuple
+
+from mmserve.errors import StartupError
+
+READY = "mmserve is ready at "
+"""The server prints this and its URL on standard output."""
+
+
+class Launched(NamedTuple):
+    url: str
+    process: "subprocess.Popen[str]"
+
+
+@contextmanager
+def launch(
+    flags: Sequence[str], log: IO[str] | None = None, env: Mapping[str, str] | None = None
+) -> Iterator[Launched]:
+    """The server's progress and errors go to `log`, or else to our standard error."""
+    command = [sys.executable, "-P", "-m", "mmserve", "serve", "--port=0", *flags]
+    with subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log, env=env, text=True
+    ) as process:
+        try:
+            for line in process.stdout or ():
+                if line.startswith(READY):
+                    yield Launched(line.removeprefix(READY).strip(), process)
+                    return
+            raise StartupError(f"the server ended with status {process.wait()} before it was ready")
+        finally:
+            # Two different signals, which cannot merge into one, end it without a drain.
+            process.send_signal(signal.SIGTERM)
+            process.send_signal(signal.SIGINT)
+            process.wait()

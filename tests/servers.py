@@ -1,0 +1,98 @@
+"""Real server processes for the tests, and the plainest ways to talk to them."""
+
+import base64
+import io
+import json
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+
+from mmserve.launcher import launch
+
+GREEDY = {"temperature": 0, "ignore_eos": True, "max_new_tokens": 8}
+
+
+class Server:
+    def __init__(self, launched, log_path):
+        self.url, self.process = launched
+        self._log_path = log_path
+        self.http = httpx.Client(
+            base_url=self.url,
+            timeout=180,
+            trust_env=False,
+            limits=httpx.Limits(max_connections=None),
+        )
+
+    @property
+    def log(self):
+        return self._log_path.read_text()
+
+    def info(self):
+        return self.http.get("/server_info").json()
+
+    def post(self, body, path="/generate"):
+        """The raw response. Unlike httpx's encoder, this one lets NaN and surrogates through."""
+        return self.http.post(path, content=json.dumps(body))
+
+    def generate(self, text=None, images=(), sampling=None, **fields):
+        response = self.post(generate_body(text, images, sampling, **fields))
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def events(self, body, path="/generate"):
+        """The events of a stream, as they arrive."""
+        with self.http.stream("POST", path, json=body | {"stream": True}) as response:
+            assert response.status_code == 200, response.read()
+            for line in response.iter_lines():
+                if line == "data: [DONE]":
+                    return
+                if line:
+                    yield json.loads(line.removeprefix("data: "))
+        raise AssertionError("the stream ended without [DONE]")
+
+    def wait_for(self, condition, seconds=60):
+        """Returns /server_info once it meets the condition."""
+        deadline = time.monotonic() + seconds
+        while not condition(info := self.info()):
+            assert time.monotonic() < deadline, f"{info}\n{self.log}"
+            time.sleep(0.02)
+        return info
+
+    def assert_everything_came_back(self):
+        held = (
+            *("live_requests", "live_request_bytes", "running_requests", "waiting_requests"),
+            *("kv_pages_in_use", "image_tiles_in_use"),
+        )
+        self.wait_for(lambda info: not any(info[name] for name in held), seconds=20)
+
+
+@contextmanager
+def serve(model, *flags, device="cpu", standby=False, env=None):
+    """Without a standby there are two processes fewer to start."""
+    flags = [f"--model-path={model}", f"--device={device}", *map(str, flags)]
+    if not standby:
+        flags.append("--no-standby")
+    with tempfile.NamedTemporaryFile("w", suffix=".log") as log:
+        try:
+            with launch(flags, log, env) as launched:
+                server = Server(launched, Path(log.name))
+                with server.http:
+                    yield server
+        finally:
+            print(Path(log.name).read_text())
+
+
+def generate_body(text=None, images=(), sampling=None, **fields):
+    body = {"text": text, "sampling_params": GREEDY | (sampling or {})}
+    if images:
+        body["image_data"] = [data_url(image) for image in images]
+    return body | fields
+
+
+def data_url(image):
+    file = io.BytesIO()
+    image.save(file, "PNG", compress_level=1)
+    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
