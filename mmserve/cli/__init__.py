@@ -5,10 +5,10 @@ import sys
 from collections.abc import Sequence
 
 from mmserve import __version__
-from mmserve.cli import serve
+from mmserve.cli import drill, serve
 from mmserve.errors import StartupError
 
-_COMMANDS = {"serve": serve}
+_COMMANDS = {"serve": serve, "drill": drill}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -1,0 +1,94 @@
+"""Start a server, set off each kind of fault under load, and report who got hurt."""
+
+import argparse
+import asyncio
+import sys
+from pathlib import Path
+
+import httpx
+import msgspec
+from rich.console import Console
+from rich.table import Table
+
+from mmserve.cli.flags import add_settings, read_settings, repeat_flags
+from mmserve.drills.drill import Result, run_drill
+from mmserve.drills.scenarios import NAMES, Scenario, scenarios
+from mmserve.launcher import launch
+
+_WATCHDOG_SECONDS = 5  # unless the flag is given: a hang costs two timeouts
+_GPU_STREAMS, _CPU_STREAMS = 64, 4
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--streams",
+        type=int,
+        metavar="N",
+        help=f"innocent streams (default: {_GPU_STREAMS} on a GPU, {_CPU_STREAMS} on a CPU)",
+    )
+    parser.add_argument(
+        "--faults", nargs="+", choices=NAMES, default=NAMES, help="the faults to run (default: all)"
+    )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    add_settings(parser.add_argument_group("the server"), skip=("host", "port", "inject_fault"))
+
+
+def run(arguments: argparse.Namespace) -> None:
+    streams = arguments.streams
+    if streams is None:
+        streams = _GPU_STREAMS if _uses_a_gpu(read_settings(arguments).device) else _CPU_STREAMS
+    if streams < 1:
+        sys.exit("mmserve: --streams must be at least 1")
+    chosen = [scenario for scenario in scenarios(streams) if scenario.name in arguments.faults]
+    flags = [f"--watchdog-timeout={_WATCHDOG_SECONDS}", *repeat_flags(arguments)]
+    flags += [f"--inject-fault={scenario.injection}" for scenario in chosen if scenario.injection]
+    with launch(flags) as server:
+        results, breakdown = asyncio.run(_collect(server.url, chosen, streams, arguments.json))
+    Console().print(_table(results, streams))
+    problems = [f"{result.fault}: {problem}" for result in results for problem in result.problems]
+    if problems or breakdown:
+        sys.exit("\n".join(["mmserve: the drill failed", *problems, *breakdown]))
+
+
+def _uses_a_gpu(device: str) -> bool:
+    if device != "auto":
+        return device != "cpu"
+    import torch
+
+    return torch.cuda.device_count() > 0
+
+
+async def _collect(
+    url: str, chosen: list[Scenario], streams: int, file: Path | None
+) -> tuple[list[Result], list[str]]:
+    """Reports each result as it comes, so that a drill that is cut short still tells something."""
+    results = []
+    try:
+        async for result in run_drill(url, chosen, streams):
+            results.append(result)
+            print(f"drill: {msgspec.json.encode(result).decode()}", file=sys.stderr)
+            if file:
+                await asyncio.to_thread(file.write_bytes, _as_json(results))
+    except (httpx.HTTPError, TimeoutError) as error:
+        return results, [f"the server did not recover: {error!r}"]
+    return results, []
+
+
+def _as_json(results: list[Result]) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(results)) + b"\n"
+
+
+def _table(results: list[Result], streams: int) -> Table:
+    table = Table("Fault", title=f"Each fault beside {streams} stream(s)")
+    for heading in ("Culprit got", "Bystanders lost", "Longest pause", "Worker restarts"):
+        table.add_column(heading, justify="right")
+    for result in results:
+        table.add_row(
+            result.fault,
+            str(result.culprit_status or "-"),
+            str(result.bystanders_lost),
+            f"{result.longest_pause_seconds:.2f} s",
+            str(result.worker_restarts),
+            style="red" if result.problems else None,
+        )
+    return table

@@ -1,0 +1,116 @@
+"""Runs one scenario after another against a server, as a client."""
+
+import asyncio
+import os
+import signal
+import statistics
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+import httpx
+from msgspec import Struct
+
+from mmserve.drills.scenarios import Scenario
+from mmserve.drills.traffic import (
+    CHAT,
+    PHOTO_SIZE,
+    Bystander,
+    more_tokens,
+    photo,
+    question,
+    streaming,
+)
+from mmserve.errors import StartupError
+
+_PATIENCE_SECONDS = 300
+_TOKENS_AROUND_A_FAULT = 16
+
+Info = dict[str, Any]
+
+
+class Result(Struct, kw_only=True):
+    fault: str
+    culprit_status: int | None
+    bystanders: int
+    bystanders_lost: int
+    longest_pause_seconds: float
+    median_pause_seconds: float
+    """Of the streams' longest pauses."""
+    worker_restarts: int
+    problems: list[str]
+
+
+async def run_drill(url: str, scenarios: list[Scenario], streams: int) -> AsyncIterator[Result]:
+    """Skips the scenarios that this server has no part for."""
+    limits = httpx.Limits(max_connections=None)
+    async with httpx.AsyncClient(
+        base_url=url, timeout=_PATIENCE_SECONDS, limits=limits, trust_env=False
+    ) as http:
+        has_tower = (await http.get("/model_info")).json()["has_image_understanding"]
+        images = [photo(PHOTO_SIZE, seed) if has_tower else None for seed in range(streams)]
+        for scenario in scenarios:
+            info = await _wait_for(http, _is_idle)
+            if scenario.needs_images and not has_tower:
+                continue
+            if scenario.victims and not info[scenario.victims]:
+                continue
+            if scenario.restarts and info["keeper_pids"]:
+                await _wait_for(http, lambda info: info["standby_pids"])
+            yield await _play(http, scenario, [Bystander(question(image=i)) for i in images])
+
+
+async def _play(http: httpx.AsyncClient, scenario: Scenario, bystanders: list[Bystander]) -> Result:
+    async with streaming(http, bystanders):
+        await more_tokens(bystanders, _TOKENS_AROUND_A_FAULT)
+        if losses := _losses(bystanders):
+            raise StartupError(f"a stream failed before any fault: {losses[0]}")
+        before, struck_at = await _wait_for(http, bool), time.monotonic()
+        status = await _strike(http, scenario, before)
+        await more_tokens(bystanders, _TOKENS_AROUND_A_FAULT)
+    after = await _wait_for(http, bool)
+
+    restarts, losses = after["engine_restarts"] - before["engine_restarts"], _losses(bystanders)
+    problems = [f"a bystander got {loss}" for loss in dict.fromkeys(losses)]
+    if status != scenario.status:
+        problems.append(f"the culprit got {status}, not {scenario.status}")
+    if restarts != scenario.restarts:
+        problems.append(f"{restarts} worker restart(s), not {scenario.restarts}")
+    if status == 200 and after["step_retries"] == before["step_retries"]:
+        problems.append("the fault was never set off")
+    pauses = [bystander.longest_pause(struck_at) for bystander in bystanders]
+    return Result(
+        fault=scenario.name,
+        culprit_status=status,
+        bystanders=len(bystanders),
+        bystanders_lost=len(losses),
+        longest_pause_seconds=round(max(pauses), 3),
+        median_pause_seconds=round(statistics.median(pauses), 3),
+        worker_restarts=restarts,
+        problems=problems,
+    )
+
+
+async def _strike(http: httpx.AsyncClient, scenario: Scenario, before: Info) -> int | None:
+    """Returns once the server has dealt with the fault, with the culprit's status if any."""
+    if not scenario.victims:
+        return (await http.post(CHAT, json=scenario.request)).status_code
+    for pid in before[scenario.victims]:
+        os.kill(pid, signal.SIGKILL)
+    await _wait_for(http, lambda info: info["engine_restarts"] > before["engine_restarts"])
+    return None
+
+
+async def _wait_for(http: httpx.AsyncClient, condition: Callable[[Info], object]) -> Info:
+    async with asyncio.timeout(_PATIENCE_SECONDS):
+        while not condition(info := (await http.get("/server_info")).json()):  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+    return info
+
+
+def _is_idle(info: Info) -> bool:
+    return info["state"] == "serving" and not info["live_requests"] + info["running_requests"]
+
+
+def _losses(bystanders: list[Bystander]) -> list[str]:
+    return [bystander.loss for bystander in bystanders if bystander.loss]

@@ -1,0 +1,55 @@
+"""Each fault of the drill: how the server is rigged for it, what sets it off, what must follow."""
+
+from typing import Any, Literal, NamedTuple
+
+from mmserve.drills.traffic import photo, question
+
+NAMES = (
+    *("raise", "oom", "nan", "tower", "decoder", "batch"),
+    *("kill", "assert", "exit", "hang", "keeper"),
+)
+_FIRST_POISON = 204  # in common vocabularies, the ids from here are bytes that no template holds
+_TOWER_WIDTH, _DECODER_WIDTH = 333, 334
+_CROWD = 8
+
+
+class Scenario(NamedTuple):
+    name: str
+    injection: str | None = None
+    """A value for `--inject-fault`."""
+    request: dict[str, Any] | None = None
+    status: int | None = None
+    """What the request must get."""
+    victims: Literal["engine_pids", "keeper_pids"] | None = None
+    """The field of /server_info that names the processes to kill."""
+    restarts: int = 0
+    needs_images: bool = False
+
+
+def scenarios(streams: int) -> list[Scenario]:
+    """Those that need no standby come first, and the one that ends the standby last."""
+    # One row more than the streams is spared, which the other faults' culprits take.
+    batch = f"raise:batch:{streams + 1}"
+    return [
+        _poison_token("raise", _FIRST_POISON),
+        _poison_token("oom", _FIRST_POISON + 1),
+        _poison_token("nan", _FIRST_POISON + 2),
+        _poison_image("tower", "raise", _TOWER_WIDTH, status=422),
+        _poison_image("decoder", "exit", _DECODER_WIDTH, status=400),
+        Scenario("batch", batch, question(n=_CROWD, max_tokens=8), status=200),
+        Scenario("kill", victims="engine_pids", restarts=1),
+        _poison_token("assert", _FIRST_POISON + 3, restarts=2),
+        _poison_token("exit", _FIRST_POISON + 4, restarts=2),
+        _poison_token("hang", _FIRST_POISON + 5, restarts=2),
+        Scenario("keeper", victims="keeper_pids", restarts=1),
+    ]
+
+
+def _poison_token(kind: str, token: int, restarts: int = 0) -> Scenario:
+    request = question(token, max_tokens=8)
+    return Scenario(kind, f"{kind}:{token}", request, status=422, restarts=restarts)
+
+
+def _poison_image(place: str, kind: str, width: int, status: int) -> Scenario:
+    request = question(image=photo((width, width), seed=width), max_tokens=8)
+    return Scenario(place, f"{kind}:{place}:{width}", request, status, needs_images=True)
