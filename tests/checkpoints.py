@@ -178,10 +178,8 @@ class Oracle:
         """Decode greedily, through EOS, among the ids that have a token."""
         inputs = self.inputs(text, images)
         prompt = inputs["input_ids"][0]
-        renamed = "cache" in inspect.signature(self.model.forward).parameters
-        cache = transformers.DynamicCache(config=self.model.config)
-        state = {"cache" if renamed else "past_key_values": cache, "use_cache": True}
-        scores = self.model(**inputs, **state).logits[0].float().log_softmax(-1)
+        step = self._stepper()
+        scores = step(**inputs)
         prompt_logprobs = [None, *scores[:-1].gather(1, prompt[1:, None])[:, 0].tolist()]
         output_ids, logprobs = [], []
         for _ in range(max_new_tokens):
@@ -189,8 +187,24 @@ class Oracle:
             output_ids.append(token.item())
             logprobs.append(scores[-1, token].item())
             # With no pixels beside it, a generated image marker is a token like any other.
-            scores = self.model(token.view(1, 1), **state).logits[0].float().log_softmax(-1)
+            scores = step(input_ids=token.view(1, 1))
         return Reference(prompt.tolist(), output_ids, logprobs, prompt_logprobs)
+
+    @torch.inference_mode()
+    def logprobs_along(self, text: str, images, output_ids: list[int]) -> torch.Tensor:
+        """The whole distribution before each token of a given answer."""
+        step = self._stepper()
+        rows = [step(**self.inputs(text, images))[-1]]
+        for token in output_ids[:-1]:
+            rows.append(step(input_ids=torch.tensor([[token]], device=self.model.device))[-1])
+        return torch.stack(rows).cpu()
+
+    def _stepper(self):
+        """A function from further inputs to their logprobs, which remembers the earlier ones."""
+        renamed = "cache" in inspect.signature(self.model.forward).parameters
+        cache = transformers.DynamicCache(config=self.model.config)
+        state = {"cache" if renamed else "past_key_values": cache, "use_cache": True}
+        return lambda **inputs: self.model(**inputs, **state).logits[0].float().log_softmax(-1)
 
 
 def load_processor(folder):

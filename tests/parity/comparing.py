@@ -1,0 +1,40 @@
+"""Holds a server's answers to those of transformers."""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from tests.servers import GREEDY, data_url
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+TOLERANCE = 1e-3
+
+
+class Case(NamedTuple):
+    text: str
+    images: tuple = ()
+
+
+def ask(server, cases, tokens=8, **fields):
+    """Sends the cases as one batch."""
+    return server.generate(
+        [case.text for case in cases],
+        sampling=GREEDY | {"max_new_tokens": tokens},
+        image_data=[[data_url(image) for image in case.images] for case in cases],
+        return_logprob=True,
+        **fields,
+    )
+
+
+def assert_matches(server, oracle, *cases, tokens=8):
+    """Returns each answer's meta_info."""
+    answers = ask(server, cases, tokens)
+    for case, answer in zip(cases, answers, strict=True):
+        expected, meta = oracle.generate(*case, max_new_tokens=tokens), answer["meta_info"]
+        assert meta["prompt_tokens"] == len(expected.prompt_ids)
+        assert answer["output_ids"] == expected.output_ids
+        logprobs = [logprob for logprob, _, _ in meta["output_token_logprobs"]]
+        assert logprobs == pytest.approx(expected.logprobs, abs=TOLERANCE)
+    server.assert_everything_came_back()
+    return [answer["meta_info"] for answer in answers]

@@ -1,0 +1,80 @@
+"""Published checkpoints, fetched by name and asked through the official SDK."""
+
+import base64
+import os
+from pathlib import Path
+
+import openai
+import pytest
+from huggingface_hub import snapshot_download
+from PIL import Image
+
+from mmserve.settings import DEFAULT_MODEL
+from tests.checkpoints import Oracle
+from tests.parity.comparing import TOLERANCE
+from tests.servers import serve
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="module")
+def smolvlm():
+    with serve(DEFAULT_MODEL) as server:
+        yield server, oracle_of(DEFAULT_MODEL)
+
+
+def oracle_of(name):
+    return Oracle(snapshot_download(name, allow_patterns=["*.json", "*.txt", "*.safetensors"]))
+
+
+def assert_same_answer(server, oracle, content, prompt, images=()):
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
+    reply = client.chat.completions.create(
+        model=client.models.list().data[0].id,
+        messages=[{"role": "user", "content": content}],
+        temperature=0,
+        max_tokens=24,
+        logprobs=True,
+    )
+    entries = reply.choices[0].logprobs.content
+    expected = oracle.generate(prompt, images, max_new_tokens=len(entries))
+    assert reply.usage.prompt_tokens == len(expected.prompt_ids)
+    assert [e.token for e in entries] == [oracle.tokenizer.decode(id) for id in expected.output_ids]
+    assert [e.logprob for e in entries] == pytest.approx(expected.logprobs, abs=TOLERANCE)
+    return reply.choices[0].message.content
+
+
+def ask_about(smolvlm, path, question, detail):
+    server, oracle = smolvlm
+    url = "data:image/jpeg;base64," + base64.b64encode(path.read_bytes()).decode()
+    text = {"type": "text", "text": question}
+    content = [{"type": "image_url", "image_url": {"url": url, "detail": detail}}, text]
+    prompt = oracle.processor.apply_chat_template(
+        [{"role": "user", "content": [{"type": "image"}, text]}], add_generation_prompt=True
+    )
+    oracle.processor.image_processor.do_image_splitting = detail != "low"
+    with Image.open(path) as image:
+        return assert_same_answer(server, oracle, content, prompt, [image.convert("RGB")])
+
+
+@pytest.mark.skipif("MMSERVE_TEST_IMAGES" not in os.environ, reason="needs the public images")
+def test_smolvlm_recognises_a_photograph(smolvlm):
+    photograph = Path(os.environ["MMSERVE_TEST_IMAGES"], "exif", "Landscape_1.jpg")
+    assert "waterfall" in ask_about(smolvlm, photograph, "What is in this photo?", "low").lower()
+
+
+def test_smolvlm_reads_a_strip_of_a_receipt_in_tiles(smolvlm, tmp_path):
+    with Image.open(Path(__file__).parents[2] / "assets" / "receipt.png") as receipt:
+        receipt.crop((0, 30, receipt.width, 30 + receipt.width // 4)).save(tmp_path / "strip.png")
+    assert (
+        "sunrise" in ask_about(smolvlm, tmp_path / "strip.png", "What is written?", "auto").lower()
+    )
+
+
+def test_smollm_chats():
+    oracle, question = oracle_of(SMOLLM), "What is the capital of France?"
+    prompt = oracle.tokenizer.apply_chat_template(
+        [{"role": "user", "content": question}], add_generation_prompt=True, tokenize=False
+    )
+    with serve(SMOLLM) as server:
+        assert "Paris" in assert_same_answer(server, oracle, question, prompt)

@@ -1,0 +1,72 @@
+"""Every kind of decoder against transformers in fp32, on the GPU where there is one."""
+
+import pytest
+import torch
+import transformers
+
+from tests.checkpoints import TEXT_MODELS, Oracle
+from tests.parity.comparing import DEVICE, TOLERANCE, Case, ask, assert_matches
+from tests.servers import serve
+
+STORY = "It was a dark night, and the rain fell in torrents, except at occasional intervals. "
+
+
+@pytest.fixture(scope="module", params=TEXT_MODELS)
+def folder(request, checkpoint):
+    return checkpoint(request.param)
+
+
+@pytest.fixture(scope="module")
+def oracle(folder):
+    return Oracle(folder)
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    flags = ("--max-total-tokens=512", "--chunked-prefill-size=150", "--max-running-requests=8")
+    with serve(folder, "--dtype=float32", *flags, device=DEVICE) as server:
+        yield server
+
+
+def test_alone_chunked_and_cached(server, oracle):
+    assert_matches(server, oracle, Case("a"))
+    (cold,) = assert_matches(server, oracle, Case(STORY * 5), tokens=20)
+    (cached,) = assert_matches(server, oracle, Case(STORY * 5), tokens=20)
+    assert cold["cached_tokens"] == 0
+    assert cached["cached_tokens"] > 300
+
+
+def test_a_batch_that_is_preempted(server, oracle):
+    assert_matches(server, oracle, *(Case(f"{n}. {STORY[: 9 * n]}") for n in range(10)), tokens=70)
+    assert server.info()["preemptions"] > 0
+
+
+def test_prompt_and_top_logprobs(server, oracle):
+    case = Case(STORY * 4)
+    expected = oracle.generate(*case)
+    (answer,) = ask(server, [case], logprob_start_len=3, top_logprobs_num=5)
+    meta = answer["meta_info"]
+    logprobs = [entry[0] for entry in meta["input_token_logprobs"]]
+    assert logprobs == pytest.approx([None, *expected.prompt_logprobs[4:]], abs=TOLERANCE)
+    best = oracle.logprobs_along(*case, answer["output_ids"]).topk(5).values
+    ours = torch.tensor([[entry[0] for entry in top] for top in meta["output_top_logprobs"]])
+    torch.testing.assert_close(ours, best, atol=TOLERANCE, rtol=0)
+
+
+def test_penalties_count_prompt_and_output_also_after_preemption(server, oracle):
+    texts = [f"{n} {STORY}" for n in range(5)]
+    sampling = {"repetition_penalty": 1.3, "frequency_penalty": 0.5, "presence_penalty": 0.25}
+    preemptions = server.info()["preemptions"]
+    answers = server.generate(texts, sampling=sampling | {"max_new_tokens": 70})
+    assert server.info()["preemptions"] > preemptions
+    repetition = transformers.RepetitionPenaltyLogitsProcessor(1.3)
+    for text, answer in zip(texts, answers, strict=True):
+        prompt, output = oracle.inputs(text)["input_ids"], torch.tensor([answer["output_ids"]])
+        with torch.inference_mode():
+            logits = oracle.model(torch.cat([prompt, output], 1)).logits[0, prompt.shape[1] - 1 :]
+        for index, token in enumerate(answer["output_ids"]):
+            seen = torch.cat([prompt, output[:, :index]], 1)
+            scores = repetition(seen, logits[index][None].clone())[0]
+            counts = torch.bincount(output[0, :index], minlength=len(scores))
+            scores -= 0.5 * counts + 0.25 * (counts > 0)
+            assert token == scores[: len(oracle.tokenizer)].argmax()
