@@ -125,7 +125,8 @@ class Order:
     @cached_property
     def fingerprint(self) -> bytes:
         """Equal whenever a client sends the same request again, whatever seed it is then given."""
-        sampling = msgspec.structs.replace(self.request.sampling, seed=0)
+        biases = sorted(self.request.sampling.logit_bias.items())  # msgspec orders only str keys
+        sampling = msgspec.structs.replace(self.request.sampling, seed=0, logit_bias={})
         request = msgspec.structs.replace(self.request, sampling=sampling)
-        content = (request, self.text_rules, self.client_seed)
+        content = (request, biases, self.text_rules, self.client_seed)
         return sha256(msgspec.msgpack.encode(content, order="deterministic")).digest()
