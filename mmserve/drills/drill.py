@@ -97,7 +97,7 @@ async def _strike(http: httpx.AsyncClient, scenario: Scenario, before: Info) -> 
         return (await http.post(CHAT, json=scenario.request)).status_code
     for pid in before[scenario.victims]:
         os.kill(pid, signal.SIGKILL)
-    await _wait_for(http, lambda info: info["engine_restarts"] > before["engine_restarts"])
+    await _wait_for(http, lambda info: info["engine_pids"] not in ([], before["engine_pids"]))
     return None
 
 

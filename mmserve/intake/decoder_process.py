@@ -18,7 +18,7 @@ class Job(Struct, array_like=True):
 
 
 class Result(Struct, array_like=True):
-    """Comes with a memfd of packed RGB rows, unless it is a refusal."""
+    """Comes with a memfd of packed RGB rows, unless it is a refusal or the greeting at start."""
 
     size: Size = (0, 0)
     refusal: str | None = None
@@ -28,6 +28,7 @@ def main(sock: socket.socket) -> None:
     os.nice(5)  # a burst of photos must not slow the streams that are running
     prepare_process()
     channel = Channel(sock, Job)
+    channel.send(Result())
     while True:
         _do(channel.receive()[0], channel)
 

@@ -3,12 +3,16 @@
 import asyncio
 import logging
 import os
+from contextlib import suppress
 
+from mmserve.errors import Unavailable
 from mmserve.intake.decoder_process import Job, Result
 from mmserve.ipc.channel import close_all
 from mmserve.ipc.child import Child, describe_exit
 from mmserve.settings import Settings
 from mmserve_vision.layout import Size
+
+_START_SECONDS = 60
 
 log = logging.getLogger(__name__)
 
@@ -20,30 +24,74 @@ class Undecodable(Exception):
     pass
 
 
+class _Crashed(Exception):
+    pass
+
+
+class _Hung(Exception):
+    pass
+
+
+class _Decoder(Child):
+    def __init__(self) -> None:
+        super().__init__("mmserve.intake.decoder_process", Result)
+        self._has_started = False
+
+    async def ask(self, job: Job, seconds: float) -> Decoded:
+        if not self._has_started:
+            await self._await_start()
+        self.channel.send(job)
+        try:
+            async with asyncio.timeout(seconds):
+                result, descriptors = await self.channel.receive()
+        except TimeoutError:
+            await self.end()
+            raise _Hung(f"decoding the image took over {seconds:g} s (--image-timeout)") from None
+        except EOFError:
+            status = describe_exit(await self.end())
+            raise _Crashed(f"the image crashed its decoder with {status}") from None
+        if result.refusal:
+            raise Undecodable(result.refusal)
+        return result.size, descriptors[0]
+
+    async def _await_start(self) -> None:
+        """Neither the time that this takes nor its failure is the image's fault."""
+        try:
+            async with asyncio.timeout(_START_SECONDS):
+                await self.channel.receive()
+        except (EOFError, TimeoutError):
+            raise ChildProcessError(f"it ended with {describe_exit(await self.end())}") from None
+        self._has_started = True
+
+
 class DecoderPool:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         cores = len(os.sched_getaffinity(0))
         self.size = settings.image_decoders or min(max(2, cores * 3 // 4), 16)
-        self._decoders: list[Child] = []
-        self._idle: list[Child] = []
+        self._idle: list[_Decoder] = []  # the last one used has the warmest memory, and goes next
+        self._busy: set[_Decoder] = set()
         self._vacancies = asyncio.Semaphore(self.size)
         self._jobs: set[asyncio.Task[Decoded]] = set()
+        self._is_open = False
 
     def start(self) -> None:
-        self._idle = [self._spawn() for _ in range(self.size)]
+        self._is_open = True
+        self._replace_dead()
 
     @property
     def pids(self) -> list[int]:
         self._replace_dead()
-        return [decoder.pid for decoder in self._decoders]
+        return sorted(decoder.pid for decoder in (*self._idle, *self._busy))
 
     async def decode(self, data: bytes, request: str) -> Decoded:
+        """Raises Undecodable if the fault is the image's, and otherwise Unavailable."""
         await self._vacancies.acquire()
         # Once begun, a job runs to its end: its decoder cannot take another before then.
         job = asyncio.create_task(self._run(data, request))
         self._jobs.add(job)
         job.add_done_callback(self._jobs.discard)
+        job.add_done_callback(lambda _: self._vacancies.release())
         try:
             return await asyncio.shield(job)
         except asyncio.CancelledError:
@@ -51,50 +99,47 @@ class DecoderPool:
             raise
 
     async def close(self) -> None:
-        for job in self._jobs:
-            job.cancel()
+        self._is_open = False
+        await asyncio.gather(*(decoder.end() for decoder in (*self._idle, *self._busy)))
         await asyncio.gather(*self._jobs, return_exceptions=True)
-        await asyncio.gather(*(decoder.end() for decoder in self._decoders))
 
     async def _run(self, data: bytes, request: str) -> Decoded:
+        job = Job(data, self._settings.max_image_pixels, self._settings.inject_fault)
+        self._replace_dead()
         try:
-            self._replace_dead()
-            decoder = self._idle.pop()  # the last one used has the warmest memory
-            try:
-                return await self._ask(decoder, data, request)
-            finally:
-                self._idle.append(decoder)
+            # A first crash may be due to a kill from outside, or to an earlier image.
+            with suppress(_Crashed, OSError):
+                return await self._attempt(job, self._idle.pop() if self._idle else None)
+            return await self._attempt(job, None)
+        except (_Crashed, _Hung) as error:
+            log.warning("Request %r: %s. The decoder is replaced.", request, error)
+            raise Undecodable(str(error)) from None
+        except OSError as error:
+            log.error("Request %r failed with 503: no image decoder starts: %s", request, error)
+            raise Unavailable(f"no image decoder starts: {error}") from None
         finally:
-            self._vacancies.release()
+            self._replace_dead()
 
-    async def _ask(self, decoder: Child, data: bytes, request: str) -> Decoded:
-        settings = self._settings
-        decoder.channel.send(Job(data, settings.max_image_pixels, settings.inject_fault))
+    async def _attempt(self, job: Job, decoder: _Decoder | None) -> Decoded:
+        """With no decoder given, it takes a new one."""
+        if not self._is_open:
+            raise Unavailable("the server is shutting down")
+        decoder = decoder or _Decoder()
+        self._busy.add(decoder)
         try:
-            async with asyncio.timeout(settings.image_timeout):
-                result, descriptors = await decoder.channel.receive()
-        except TimeoutError:
-            await decoder.end()
-            cause = f"decoding the image took over {settings.image_timeout:g} s (--image-timeout)"
-        except EOFError:
-            cause = f"the image crashed its decoder with {describe_exit(await decoder.end())}"
-        else:
-            if result.refusal:
-                raise Undecodable(result.refusal)
-            return result.size, descriptors[0]
-        log.warning("Request %r: %s. The decoder is replaced.", request, cause)
-        raise Undecodable(cause)
+            return await decoder.ask(job, self._settings.image_timeout)
+        finally:
+            self._busy.remove(decoder)
+            if decoder.alive:
+                self._idle.append(decoder)
 
     def _replace_dead(self) -> None:
-        for index, decoder in enumerate(self._idle):
-            if not decoder.alive:
-                self._idle[index] = self._spawn()
-                self._decoders.remove(decoder)
-                decoder.channel.close()
-
-    def _spawn(self) -> Child:
-        self._decoders.append(Child("mmserve.intake.decoder_process", Result))
-        return self._decoders[-1]
+        for decoder in [decoder for decoder in self._idle if not decoder.alive]:
+            self._idle.remove(decoder)
+            decoder.channel.close()
+        with suppress(OSError):  # the next image tries again, and reports it
+            while self._is_open and len(self._idle) + len(self._busy) < self.size:
+                self._idle.insert(0, _Decoder())
 
 
 def _drop_result(job: "asyncio.Task[Decoded]") -> None:

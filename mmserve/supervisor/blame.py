@@ -1,5 +1,11 @@
-"""What a worker's death says about the requests that were running."""
+"""What a worker's death says about the requests that were running.
 
+A first death convicts nobody: those present become suspects, and are replayed alone through the
+fatal step. Only a death in such a trial convicts. Deaths that no request explains are counted
+against those present, so that every chain of them ends.
+"""
+
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from mmserve.supervisor.handles import Death
@@ -18,28 +24,40 @@ class Verdict:
 
 
 def judge(death: Death, live: dict[int, Generation]) -> Verdict:
-    """Marks the suspects, so that their replay runs them alone through the fatal step."""
-    if death.kind == "blameless":
-        return Verdict()
     members = [member for step in death.steps for member in step]
-    present = {member.request for member in members} or live.keys()
+    present = {member.request for member in members} or set(live)
     verdict = Verdict([generation for id, generation in live.items() if id in present])
     is_repeat = any(suspect.deaths for suspect in verdict.suspects)
-    for suspect in verdict.suspects:
-        suspect.deaths.add(death.number)
+    if present <= live.keys():  # or else the culprit may be one whose client has left
+        for suspect in verdict.suspects:
+            suspect.deaths.add(death.number)
 
-    if death.kind == "fault" and len(members) == 1 and verdict.suspects:
+    if not death.from_outside and len(members) == 1 and verdict.suspects:
         (suspect,), (member,) = verdict.suspects, members
         if member.start < suspect.alone_until:
             verdict.accused = suspect
             return verdict
 
-    # No request's code sends SIGKILL, so after a single one everybody goes on at full speed.
-    if death.kind == "fault" or is_repeat:
+    # After a single kill from outside, everybody goes on at full speed.
+    if is_repeat or not death.from_outside:
         for member in members:
             if generation := live.get(member.request):
                 generation.alone_until = max(generation.alone_until, member.through)
         # In case the size itself is the cause. The cap dies with the worker that finds a culprit.
         verdict.batch_cap = max(map(len, death.steps), default=0) // 2 or None
-    verdict.exhausted = [s for s in verdict.suspects if len(s.deaths) >= MAX_UNEXPLAINED_DEATHS]
+
+    awaiting_trial = (g for id, g in live.items() if g.alone_until and id not in present)
+    open_cases = {number for generation in awaiting_trial for number in generation.deaths}
+    verdict.exhausted = [
+        suspect
+        for suspect in verdict.suspects
+        if len(suspect.deaths - open_cases) >= MAX_UNEXPLAINED_DEATHS
+    ]
     return verdict
+
+
+def close_case(leaver: Generation, others: Iterable[Generation]) -> None:
+    """A suspect that ends uncleared, convicted or not, takes the blame for its deaths along."""
+    if leaver.alone_until:
+        for generation in others:
+            generation.deaths -= leaver.deaths

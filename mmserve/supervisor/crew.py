@@ -80,10 +80,8 @@ class Crew:
 
     def _examine(self, worker: Worker, died: Died, number: int) -> Death:
         if self.keeper and not self.keeper.alive:
-            return Death(number, _KEEPER_DIED, "blameless", [])
-        return Death(
-            number, str(died), "killed" if died.killed else "fault", worker.unreported_steps()
-        )
+            return Death(number, _KEEPER_DIED, True, worker.unreported_steps())
+        return Death(number, str(died), died.killed, worker.unreported_steps())
 
     async def _recruit(self, spec: ModelSpec, listener: Listener, on_loading: OnLoading) -> Worker:
         while True:
@@ -141,26 +139,31 @@ class Crew:
         await asyncio.sleep(self.failed_starts)
 
     async def _watch(self, worker: Worker) -> None:
-        while worker.silence() < self._settings.watchdog_timeout:
+        # Patrols are counted, not seconds: a worker is not to blame for a pause of the machine.
+        silent_patrols = 0
+        while silent_patrols * _PATROL_SECONDS < self._settings.watchdog_timeout:
             if self.keeper and not self.keeper.alive:
                 worker.execute(_KEEPER_DIED)
+            heartbeat = worker.heartbeat
             await asyncio.sleep(_PATROL_SECONDS)
+            silent_patrols = silent_patrols + 1 if worker.heartbeat == heartbeat else 0
         worker.execute(
             f"no progress for {self._settings.watchdog_timeout:g} s (--watchdog-timeout)"
         )
 
     async def _keep_a_standby(self, spec: ModelSpec) -> None:
         for failures in count():
-            self.standby = self.standby or self._new_worker()
-            self._boot(self.standby, spec)
             try:
+                self.standby = self.standby or self._new_worker()
+                self._boot(self.standby, spec)
                 await self.standby.become_ready(None, warm=True)
                 while True:
                     await self.standby.receive()
             except Died as died:
                 log.warning("The standby died: %s. It is replaced.", died)
-            await self.standby.dismiss()
-            self.standby = None
+            if self.standby:
+                await self.standby.dismiss()
+                self.standby = None
             await asyncio.sleep(min(2**failures - 1, 60))
 
     async def _stop_watching_standby(self) -> None:

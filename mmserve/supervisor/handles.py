@@ -3,9 +3,8 @@
 import asyncio
 import os
 import signal
-import time
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from mmserve.ipc.channel import close_all
 from mmserve.ipc.child import Child, describe_exit
@@ -34,8 +33,8 @@ OnLoading = Callable[[Loading], None]
 class Death(NamedTuple):
     number: int
     cause: str
-    kind: Literal["fault", "killed", "blameless"]
-    """`killed` is a SIGKILL that the front did not send: an operator's, or the kernel's."""
+    from_outside: bool
+    """An operator's or the kernel's SIGKILL, or the keeper's death. It never convicts."""
     steps: list[list[Member]]
     """The steps that the worker had begun and not reported."""
 
@@ -47,7 +46,12 @@ class Died(Exception):
 
 
 class _Handle(Child):
-    _our_reason: str | None = None
+    def __init__(self, module: str, incoming: Any) -> None:
+        try:
+            super().__init__(module, incoming)
+        except OSError as error:
+            raise Died(Fatal(f"cannot start a process: {error}")) from error
+        self._our_reason: str | None = None
 
     def execute(self, reason: str) -> None:
         self._our_reason = self._our_reason or reason
@@ -105,7 +109,6 @@ class Worker(_Handle):
         self._recorder_descriptor = Recorder.allocate(max_rows)
         self._recorder = Recorder(self._recorder_descriptor)
         self._acknowledged = 0
-        self._heartbeat, self._heard_at = -1, 0.0
         self.is_booted = False
         self.is_warm = False
         self.plan: MemoryPlan | None = None
@@ -128,11 +131,9 @@ class Worker(_Handle):
         self.is_warm |= isinstance(message, Warm)
         return message, descriptors
 
-    def silence(self) -> float:
-        """Seconds since its heartbeat was last seen to change."""
-        if (heartbeat := self._recorder.heartbeat) != self._heartbeat:
-            self._heartbeat, self._heard_at = heartbeat, time.monotonic()
-        return time.monotonic() - self._heard_at
+    @property
+    def heartbeat(self) -> int:
+        return self._recorder.heartbeat
 
     def unreported_steps(self) -> list[list[Member]]:
         return self._recorder.steps_after(self._acknowledged)

@@ -4,7 +4,7 @@ import time
 
 from mmserve.intake.draft import Order
 
-_MAX_ENTRIES = 4096
+MAX_ENTRIES = 4096
 
 
 class Quarantine:
@@ -15,13 +15,18 @@ class Quarantine:
     def add(self, order: Order) -> None:
         self._expiry.pop(order.fingerprint, None)
         self._expiry[order.fingerprint] = time.monotonic() + self._seconds
+        self._prune()
 
     def __len__(self) -> int:
-        for fingerprint, expiry in list(self._expiry.items()):
-            if expiry > time.monotonic() and len(self._expiry) <= _MAX_ENTRIES:
-                break
-            del self._expiry[fingerprint]
+        self._prune()
         return len(self._expiry)
 
     def __contains__(self, order: Order) -> bool:
-        return len(self) > 0 and order.fingerprint in self._expiry
+        return len(self) > 0 and order.fingerprint in self._expiry  # a fingerprint takes a hash
+
+    def _prune(self) -> None:
+        while self._expiry:
+            fingerprint, expiry = next(iter(self._expiry.items()))
+            if expiry > time.monotonic() and len(self._expiry) <= MAX_ENTRIES:
+                return
+            del self._expiry[fingerprint]

@@ -21,7 +21,7 @@ from mmserve.ipc.messages import (
     Progress,
     Retrying,
 )
-from mmserve.supervisor.blame import MAX_UNEXPLAINED_DEATHS, Verdict, judge
+from mmserve.supervisor.blame import MAX_UNEXPLAINED_DEATHS, Verdict, close_case, judge
 from mmserve.supervisor.handles import Death, Worker
 from mmserve.supervisor.journal import Call, Finish, Generation
 from mmserve.supervisor.quarantine import Quarantine
@@ -76,6 +76,7 @@ class Supervisor:
 
     def _forget(self, generation: Generation, tell_worker: bool) -> None:
         del self._live[generation.id]
+        close_case(generation, self._live.values())
         for digest in generation.order.pictures:
             del self._users_of[digest][generation]
             if not self._users_of[digest]:
@@ -150,8 +151,6 @@ class Supervisor:
         self.quarantine.add(culprit.order)
         fingerprint = culprit.order.fingerprint
         self.fail((g for g in self._live.values() if g.order.fingerprint == fingerprint), error)
-        for generation in self._live.values():
-            generation.deaths -= culprit.deaths
 
     def _fail_and_log(self, generation: Generation, error: RequestError) -> None:
         log.error("Request %r failed with %d: %s", generation.order.name, error.status, error)
@@ -169,7 +168,7 @@ class Supervisor:
             try:
                 await self._pictures.lend(order.pictures[digest], order.name, send)
                 return
-            except (Undecodable, OSError) as error:
+            except (Undecodable, Unavailable, OSError) as error:
                 cause = error
         # The same bytes have been decoded before, so the fault is not theirs.
         failure = Unavailable(f"an image could not be decoded again: {cause}")
