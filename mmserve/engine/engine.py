@@ -1,7 +1,7 @@
 """The worker's loop: plan a step, launch it, and report the one before.
 
 It also handles the failures that a process survives. A step that raises is undone and run again in
-halves, and a request is convicted only if it fails alone while the canary passes.
+halves, and a request is convicted only if it fails again, alone, while the canary passes.
 """
 
 import logging
@@ -120,7 +120,7 @@ class Engine:
             if chunk.attempt != chunk.sequence.attempt:
                 continue
             if token == NOT_FINITE:
-                self._retry_cold(chunk)
+                self._retry_cold(chunk, plan)
             else:
                 self._accept(chunk, token, logprob, outcome)
         self._report(number)
@@ -147,34 +147,43 @@ class Engine:
         if finish:
             self.abort(sequence.id)
 
-    def _retry_cold(self, chunk: Chunk) -> None:
-        """The NaN may have come from a cache, so the request gets one more try without any."""
-        sequence, was_cold = chunk.sequence, chunk.sequence.cold
+    def _retry_cold(self, chunk: Chunk, plan: Plan) -> None:
+        """The NaN may have come from a cache or a neighbour, so the request gets a try without."""
+        sequence, is_repeat = chunk.sequence, chunk.sequence.cold
         self._scheduler.distrust(sequence)
-        if was_cold:
+        if is_repeat and _is_lone_trial(plan):
             self._convict(sequence, "the model's logits for it are not finite")
-        else:
-            self._scheduler.put_on_trial([(sequence, chunk.through)])
+            return
+        if is_repeat:
+            self._halve_batch(plan)
+        self._scheduler.put_on_trial([(sequence, chunk.through)])
 
     def _narrow_down(self, plan: Plan, cause: str, out_of_memory: bool) -> None:
         scheduler = self._scheduler
-        members = [(c.sequence, c.through) for c in plan.chunks if c.attempt == c.sequence.attempt]
-        on_trial = any(sequence.trial for sequence, _ in members)
         self._retries += 1
         self._memory_retries += out_of_memory
-        can_shrink = out_of_memory and min(plan.cost, scheduler.budget.limit) > PAGE_SIZE
-        if can_shrink:
-            scheduler.budget.lower(min(plan.cost, scheduler.budget.limit) // 2, _THROTTLE_SECONDS)
-        if len(plan.chunks) == 1 and on_trial and not can_shrink:
-            self._convict(members[0][0], cause)
+        if any(chunk.attempt != chunk.sequence.attempt for chunk in plan.chunks):
+            return  # it may have been the fault of one that has ended since, so all get a new try
+        size = min(plan.cost, scheduler.budget.limit)
+        can_shrink = out_of_memory and size > PAGE_SIZE
+        is_new, is_lone = not plan.chunks[0].sequence.trial, _is_lone_trial(plan)
+        if is_lone and not can_shrink:
+            self._convict(plan.chunks[0].sequence, cause)
             return
-        if not on_trial:
+        # The limits bind everyone, so they do not fall with each halving of the suspects.
+        if can_shrink and (is_new or is_lone):
+            scheduler.budget.lower(size // 2, _THROTTLE_SECONDS)
+        if is_new:
             self._send(Retrying(cause, len(plan.chunks)))
-        if len(plan.chunks) > 1:
-            # In case the size itself is the cause. A conviction lifts the cap.
-            scheduler.batch_cap.lower(len(plan.chunks) // 2, _THROTTLE_SECONDS)
+            self._halve_batch(plan)
+        members = [(chunk.sequence, chunk.through) for chunk in plan.chunks]
         scheduler.put_on_trial(members[: len(members) // 2])
         scheduler.put_on_trial(members[len(members) // 2 :])
+
+    def _halve_batch(self, plan: Plan) -> None:
+        """In case the size itself is the cause. A conviction lifts the cap."""
+        if len(plan.chunks) > 1:
+            self._scheduler.batch_cap.lower(len(plan.chunks) // 2, _THROTTLE_SECONDS)
 
     def _convict(self, sequence: Sequence, cause: str) -> None:
         # If this raises, the engine is at fault: the worker dies and is replaced.
@@ -200,6 +209,10 @@ class Engine:
             step_retries=self._retries,
             out_of_memory_retries=self._memory_retries,
         )
+
+
+def _is_lone_trial(plan: Plan) -> bool:
+    return len(plan.chunks) == 1 and bool(plan.chunks[0].sequence.trial)
 
 
 def _describe(error: Exception) -> str:

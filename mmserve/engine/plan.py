@@ -3,12 +3,14 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from msgspec import Struct
+
 from mmserve.engine.features import Features
 from mmserve.engine.sequence import Sequence
 from mmserve.ipc.messages import Score, TopLogprobs
 
 
-class Chunk(NamedTuple):
+class Chunk(Struct, frozen=True, gc=False):
     """Positions of one sequence. It is empty if only the sequence's image is worked on."""
 
     sequence: Sequence

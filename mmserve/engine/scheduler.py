@@ -7,16 +7,21 @@ Planning needs the number of tokens but never their values, so a step can be pla
 before it runs. After `plan` comes `undo`, before any other plan, or later `complete`.
 """
 
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from itertools import count
+from operator import attrgetter
 from typing import NamedTuple
 
 from mmserve.engine.features import FeatureCache
+from mmserve.engine.forecast import HORIZON_PAGES, AnswerLengths, Forecast
 from mmserve.engine.pages import PAGE_SIZE, PagePool, pages_for
 from mmserve.engine.plan import Chunk, Encode, Plan
 from mmserve.engine.sequence import SCRATCH_ROW, Sequence
 from mmserve.engine.throttle import Throttle
+
+_ADMITTED_ON_TRUST = 16  # so many run together, whatever their answers might grow to
+_WORTH_A_PASS = 256  # fewer tokens take hardly longer than reading the weights does
 
 
 class Capacity(NamedTuple):
@@ -32,24 +37,27 @@ class Scheduler:
         self.capacity, self.pages, self.features = capacity, pages, features
         self.batch_cap = Throttle(capacity.rows)
         self.budget = Throttle(capacity.step_tokens)
-        self.waiting: deque[Sequence] = deque()
+        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}  # oldest first
         self.suspects: dict[Sequence, None] = {}
         self.preemptions = 0
+        self._prefilling: dict[Sequence, None] = {}  # those running that are not just decoding
+        self._lengths = AnswerLengths()
         self._free_rows = list(range(capacity.rows, SCRATCH_ROW, -1))
         self._trials = count(1)
         self._trial_is_next = True
         self._steps = 0
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        self.waiting[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self.running:
             self._release(sequence)
         else:
-            self.waiting.remove(sequence)
+            del self.waiting[sequence]
         self.suspects.pop(sequence, None)
+        self._lengths.learn(sequence)
 
     def put_on_trial(self, group: Iterable[tuple[Sequence, int]]) -> None:
         """Keeps these sequences apart from all others, each until it has passed a position."""
@@ -91,16 +99,18 @@ class Scheduler:
         if sequence.trial and chunk.end >= sequence.trial_until:
             sequence.trial = sequence.trial_until = 0
             del self.suspects[sequence]
+        full_pages = chunk.end // PAGE_SIZE
         if self.capacity.reuse_prefixes and not sequence.cold:
-            for index in range(sequence.published_pages, chunk.end // PAGE_SIZE):
+            while (index := sequence.published_pages) < full_pages:
                 self.pages.publish(sequence.pages[index], sequence.page_key(index))
-                sequence.published_pages = index + 1
+                sequence.published_pages += 1
 
     # Pages and rows
 
     def _grow(self) -> None:
         """Gives every known token a page, at the cost of the youngest sequences."""
-        for sequence in [s for s in self.running if s.known > PAGE_SIZE * len(s.pages) and s.gap]:
+        outgrown = [s for s in self.running if PAGE_SIZE * len(s.pages) < s.known < s.final_length]
+        for sequence in outgrown:
             while not self.pages.free and sequence in self.running:
                 self._requeue(next(reversed(self.running)))
                 self.preemptions += 1
@@ -108,17 +118,29 @@ class Scheduler:
                 sequence.pages.append(self.pages.allocate())
 
     def _admit(self) -> None:
+        forecast = None
         while self.waiting and self._free_rows:
-            sequence = self.waiting[0]
-            total = pages_for(sequence.known)
+            sequence, running = next(iter(self.waiting)), len(self.running)
             keys = map(sequence.page_key, range(sequence.reusable_pages))
+            spare = self.pages.free - self.pages.free_pages_needed(keys, pages_for(sequence.known))
             # A spare page for each one running, or the newcomer would be preempted at once.
-            if self.pages.free_pages_needed(keys, total) + len(self.running) > self.pages.free:
+            if spare < running:
                 return
-            self.running[self.waiting.popleft()] = None
-            sequence.row = self._free_rows.pop()
-            self._reuse_prefix(sequence)
-            sequence.pages.extend(self.pages.allocate() for _ in range(total - len(sequence.pages)))
+            if running >= _ADMITTED_ON_TRUST and spare < HORIZON_PAGES * (running + 1):
+                forecast = forecast or Forecast(self._lengths, self.running)
+                if spare < forecast.peak_growth(sequence):
+                    return
+            self._start(sequence)
+            if forecast:
+                forecast.add(sequence)
+
+    def _start(self, sequence: Sequence) -> None:
+        del self.waiting[sequence]
+        self.running[sequence] = self._prefilling[sequence] = None
+        sequence.row = self._free_rows.pop()
+        self._reuse_prefix(sequence)
+        missing = pages_for(sequence.known) - len(sequence.pages)
+        sequence.pages.extend(self.pages.allocate() for _ in range(missing))
 
     def _reuse_prefix(self, sequence: Sequence) -> None:
         """Skips what others have computed, also since this sequence was admitted."""
@@ -138,11 +160,13 @@ class Scheduler:
         self._release(sequence)
         if sequence.known == sequence.prompt_length:
             sequence.cached_tokens = 0
-        self.waiting.appendleft(sequence)
+        self.waiting[sequence] = None
+        self.waiting.move_to_end(sequence, last=False)
 
     def _release(self, sequence: Sequence) -> None:
         """The one place where a sequence gives back its row, pages and features."""
         del self.running[sequence]
+        self._prefilling.pop(sequence, None)
         self._free_rows.append(sequence.row)
         self.pages.release(reversed(sequence.pages))  # so that a prefix outlives its tail
         del sequence.pages[:]
@@ -161,14 +185,15 @@ class Scheduler:
         Each takes its images in order. So whoever holds any holds the one that it needs next, and
         can always go on and let go: a full cache never deadlocks.
         """
-        prefilling = [s for s in self.running if s.features or s.computed < s.known - 1]
-        for sequence in prefilling:
+        for sequence in list(self._prefilling):
             self._reuse_prefix(sequence)
             images = sequence.request.images
             for index in [i for i in sequence.features if images[i].end <= sequence.computed]:
                 self.features.release(sequence.features.pop(index))
-        for sequence in self.running:
-            if sequence.computed < sequence.prompt_length and not self._hold_images(sequence):
+            if sequence.computed >= max(sequence.prompt_length, sequence.known - 1):
+                del self._prefilling[sequence]
+        for sequence in self._prefilling:
+            if not self._hold_images(sequence):
                 return  # or small images could starve a large one
 
     def _hold_images(self, sequence: Sequence) -> bool:
@@ -197,26 +222,30 @@ class Scheduler:
 
     def _fill(self, group: list[Sequence]) -> Plan:
         plan, budget, cap = Plan(), self.budget.limit, self.batch_cap.limit
+        chunks, prefilling = plan.chunks, self._prefilling
         self._steps += 1
         if len(group) > min(cap, budget):
-            group.sort(key=lambda sequence: sequence.last_step)  # not all fit, so they take turns
-        else:
-            group.sort(key=lambda sequence: sequence.gap > 1)  # streams go before prompts
+            group.sort(key=attrgetter("last_step"))  # not all fit, so they take turns
+        elif prefilling:
+            group.sort(key=prefilling.__contains__)  # streams go before prompts
         for sequence in group:
-            if plan.cost >= budget or len(plan.chunks) == cap:
+            if plan.cost >= budget or len(chunks) == cap:
                 break
-            if gap := sequence.gap:
-                self._add_chunk(plan, sequence, gap, budget)
+            if sequence in prefilling:
+                self._add_prefill(plan, sequence, budget)
+            elif (end := sequence.known) < sequence.final_length:
+                # Nearly every chunk is a stream's, whose gap is one token.
+                chunks.append(Chunk(sequence, sequence.attempt, end - 1, end, True, end))
+                plan.cost += 1
+                sequence.computed, sequence.known, sequence.last_step = end, end + 1, self._steps
         return plan
 
-    def _add_chunk(self, plan: Plan, sequence: Sequence, gap: int, budget: int) -> None:
-        if sequence.trial and gap > 1 and sequence.known > sequence.prompt_length:
-            gap -= 1  # a suspect that was decoding must go through the decode kernels again
-        start = sequence.computed
-        end = start + min(gap, budget - plan.cost, self.capacity.chunk_tokens)
-        through = 0
-        if start < sequence.prompt_length:
-            end, through = self._add_images(plan, sequence, end, budget)
+    def _add_prefill(self, plan: Plan, sequence: Sequence, budget: int) -> None:
+        start, end = sequence.computed, sequence.known
+        if sequence.trial and end > sequence.prompt_length:
+            end -= 1  # a suspect that was decoding must go through the decode kernels again
+        end = min(end, start + budget - plan.cost, start + self.capacity.chunk_tokens)
+        end, through = self._add_images(plan, sequence, end, budget)
         if end == start and not through:
             return
         draws = end == sequence.known < sequence.final_length
@@ -248,5 +277,6 @@ class Scheduler:
             if features and features.complete:
                 continue
             # A few tokens before an image that is on its way are not worth a pass of their own.
-            end = start if features and image.start - start < PAGE_SIZE else max(start, image.start)
+            can_wait = features and image.start - start < _WORTH_A_PASS
+            end = start if can_wait else max(start, image.start)
         return min(end, start + max(budget - plan.cost, 0)), through

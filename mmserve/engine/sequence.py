@@ -46,12 +46,6 @@ class Sequence:
         self._page_keys: list[bytes] = []
 
     @property
-    def gap(self) -> int:
-        if self.prompt_length < self.final_length == self.known:
-            return 0  # nothing is ever drawn from the last token
-        return self.known - self.computed
-
-    @property
     def reusable_pages(self) -> int:
         """Leading pages that may come from the cache: none that holds a position needing logits."""
         wanted = self.score_from if self.score_from < self.prompt_length else len(self.tokens)

@@ -1,0 +1,64 @@
+"""Foresees the pages that answers will grow into, so that few are admitted only to be preempted.
+
+`max_new_tokens` is only a claim. How much of it gets used is learnt from the answers that end, for
+each order of magnitude apart: a claim of 100 tokens is often met, and one of 100,000 hardly ever.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from mmserve.engine.pages import pages_for
+from mmserve.engine.sequence import Sequence
+
+HORIZON_PAGES = 64  # so that no claim, however large, sets aside more than this
+_REMEMBERED_ANSWERS = 32
+
+
+class AnswerLengths:
+    def __init__(self) -> None:
+        self._used_share: dict[int, float] = {}
+        self._seen: Counter[int] = Counter()
+
+    def learn(self, sequence: Sequence) -> None:
+        if written := len(sequence.tokens) - sequence.prompt_length:
+            claim = sequence.sampling.max_new_tokens
+            magnitude = claim.bit_length()
+            self._seen[magnitude] += 1
+            weight = 1 / min(self._seen[magnitude], _REMEMBERED_ANSWERS)
+            share = self._used_share.get(magnitude, 1)
+            self._used_share[magnitude] = share + weight * (written / claim - share)
+
+    def pages_to_come(self, sequence: Sequence) -> int:
+        """A claim is believed until an answer of its magnitude has ended."""
+        claim, written = sequence.sampling.max_new_tokens, sequence.known - sequence.prompt_length
+        expected = int(claim * self._used_share.get(claim.bit_length(), 1))
+        # An answer that has outlasted the usual length is likely to go on for a while yet.
+        left = max(expected - written, written // 2)
+        return min(pages_for(min(left, claim - written)), HORIZON_PAGES)
+
+
+class Forecast:
+    """Time goes in rounds. In each, a running sequence takes one more page, or gives back all."""
+
+    def __init__(self, lengths: AnswerLengths, running: Iterable[Sequence]) -> None:
+        self._lengths = lengths
+        self._running = 0
+        rounds = HORIZON_PAGES + 1
+        self._ending, self._returned = [0] * rounds, [0] * rounds  # by their last round
+        for sequence in running:
+            self.add(sequence)
+
+    def add(self, sequence: Sequence) -> None:
+        last_round = self._lengths.pages_to_come(sequence)
+        self._running += 1
+        self._ending[last_round] += 1
+        self._returned[last_round] += len(sequence.pages)
+
+    def peak_growth(self, newcomer: Sequence) -> int:
+        """The most pages, beyond those that they start with, that all need while it runs."""
+        growing, returned, peak = self._running + 1, 0, 0
+        for past in range(self._lengths.pages_to_come(newcomer)):
+            growing -= self._ending[past]
+            returned += self._returned[past]
+            peak = max(peak, growing * (past + 1) - returned)
+        return peak

@@ -1,0 +1,152 @@
+"""An engine on a fake runner, with as much of the front as it talks to."""
+
+import os
+from array import array
+from collections import defaultdict
+from itertools import count
+
+from mmserve.engine.engine import Engine
+from mmserve.engine.features import FeatureCache
+from mmserve.engine.pages import PagePool
+from mmserve.engine.scheduler import Capacity, Scheduler
+from mmserve.ipc.messages import NeedPixels, Progress, Submit
+from mmserve.ipc.recorder import Recorder
+from mmserve.request import IMAGE_SLOT, Image, Request, Sampling
+from mmserve_vision.layout import Layout, View
+from tests.engine.device import FakeRunner, pixels_of, undisturbed
+
+TILE_BYTES = 100
+SEPARATOR = 500  # the text between an image's spans
+
+
+def picture(name, tiles=1, tokens=20, runs=1):
+    """A digest and a layout of `runs` spans with `tokens` rows each."""
+    view = View((), ((0, 0),) * tiles)
+    return name.encode(), Layout((1, 1), (view,), (tokens,) * runs)
+
+
+def text(length, first=1000):
+    """Ids that the model never draws."""
+    return list(range(first, first + length))
+
+
+def request(*parts, new=8, score_from=None, **sampling):
+    """Each part is a list of ids or a picture."""
+    prompt, images = array("i"), []
+    for part in parts:
+        if isinstance(part, list):
+            prompt.extend(part)
+            continue
+        (digest, layout), spans = part, []
+        for length in layout.pieces:
+            prompt.extend([SEPARATOR] if spans else [])
+            spans.append((len(prompt), length))
+            prompt.extend([IMAGE_SLOT] * length)
+        images.append(Image(digest, layout, tuple(spans)))
+    return Request(
+        prompt=prompt.tobytes(),
+        sampling=Sampling(max_new_tokens=new, **sampling),
+        images=tuple(images),
+        score_from=score_from,
+    )
+
+
+class Rig:
+    def __init__(self, runner=None, *, pages=64, tiles=16, staging_bytes=10**6, **capacity):
+        defaults = {"rows": 16, "step_tokens": 256, "chunk_tokens": 10**6, "tile_cost": 10}
+        self.capacity = Capacity(**defaults | capacity)
+        self._sizes = pages, tiles, staging_bytes
+        self._ids = count(1)
+        self.requests, self.live = {}, {}
+        self.answers, self.scores = defaultdict(list), defaultdict(dict)
+        self.last_tokens, self.failures = {}, {}
+        self._start_worker(runner or FakeRunner())
+
+    def submit(self, request):
+        id = next(self._ids)
+        self.requests[id] = self.live[id] = request
+        self.engine.submit(Submit(id, request))
+        return id
+
+    def abort(self, id):
+        del self.live[id]
+        self.engine.abort(id)
+
+    def deliver(self, index=0):
+        digest = self.wanted.pop(index)
+        self.scheduler.features.deliver(digest, pixels_of(digest))
+
+    def turn(self):
+        """One turn, after which the pixels that it asked for arrive. False if all is quiet."""
+        busy = self.engine.turn() or bool(self.wanted)
+        while self.wanted:
+            self.deliver()
+        return busy
+
+    def finish(self, most_turns=20_000):
+        assert not all(self.turn() for _ in range(most_turns)), "the engine never rests"
+        assert not self.live, "the engine rests while requests wait"
+        self.assert_everything_came_back()
+
+    def serve(self, *requests):
+        """Runs them together, checks their answers, and returns their cached token counts."""
+        ids = [self.submit(request) for request in requests]
+        self.finish()
+        self.assert_undisturbed(*ids)
+        return [self.last_tokens[id].cached_tokens for id in ids]
+
+    def replace_worker(self, runner):
+        """As after a death: replays every live request, and those of unfinished steps alone."""
+        steps = self._recorder.steps_after(self._acknowledged)
+        alone_until = {member.request: member.through for step in steps for member in step}
+        self._start_worker(runner)
+        for id, request in self.live.items():
+            self.engine.submit(Submit(id, request, self.answers[id], alone_until.get(id, 0)))
+
+    def assert_undisturbed(self, *ids):
+        for id in ids:
+            assert id not in self.failures
+            assert (self.answers[id], self.scores[id]) == undisturbed(self.requests[id])
+
+    def assert_everything_came_back(self):
+        scheduler, (pages, tiles, _) = self.scheduler, self._sizes
+        assert not (scheduler.running or scheduler.waiting or scheduler.suspects)
+        assert not self.runner.unread
+        assert self.load is None or not (self.load.running or self.load.pages_in_use)
+        assert sorted(scheduler._free_rows) == list(range(1, self.capacity.rows + 1))
+        assert sorted([*scheduler.pages._blank, *scheduler.pages._idle]) == [*range(1, pages + 1)]
+        cache = scheduler.features
+        idle = [slot for features in cache._idle for slot in features.slots]
+        assert sorted(cache._free + idle) == list(range(1, tiles + 1))
+        assert cache._staged_bytes == cache.tiles_in_use == 0
+        assert all(features.pixels is None for features in cache._by_digest.values())
+
+    def _start_worker(self, runner):
+        pages, tiles, staging_bytes = self._sizes
+        features = FeatureCache(tiles, TILE_BYTES, staging_bytes)
+        descriptor = Recorder.allocate(self.capacity.rows)
+        self.runner, self._recorder = runner, Recorder(descriptor)
+        os.close(descriptor)
+        self.scheduler = Scheduler(self.capacity, PagePool(pages), features)
+        self.engine = Engine(self.scheduler, runner, self._recorder, self._receive)
+        self.wanted, self.load, self._acknowledged = [], None, 0
+
+    def _receive(self, message):
+        if isinstance(message, NeedPixels):
+            self.wanted += message.digests
+        if not isinstance(message, Progress):
+            return
+        assert message.step >= self._acknowledged
+        self._acknowledged, self.load = message.step, message.load
+        for score in message.scores:
+            self.scores[score.request][score.position] = score.logprob
+        for token in message.tokens:
+            assert token.request in self.live
+            if token.id is not None:
+                self.answers[token.request].append(token.id)
+            if token.finish:
+                self.last_tokens[token.request] = token
+                del self.live[token.request]
+        for failure in message.failures:
+            self.failures[failure.request] = failure
+            del self.live[failure.request]

@@ -1,0 +1,152 @@
+"""Random traffic on engines of random, mostly tiny, sizes. A failure names its seed."""
+
+import os
+from random import Random
+
+import pytest
+
+from mmserve.engine.pages import PAGE_SIZE, pages_for
+from tests.engine.device import VOCABULARY, FakeRunner, Fault, undisturbed
+from tests.engine.rig import TILE_BYTES, Rig, picture, request, text
+
+SEEDS = int(os.environ.get("MMSERVE_TEST_SEEDS", 70))
+KINDS = ["raise", "oom", "nan"]
+MOST_TILES = 4
+POISON = 999
+
+
+class CheckedRunner(FakeRunner):
+    """Checks each plan against the limits at the moment of its launch."""
+
+    rig = None
+
+    def launch(self, plan):
+        try:
+            self._check(plan, self.rig.scheduler, self.rig.capacity)
+        except AssertionError as error:
+            pytest.fail(str(error))  # which the engine cannot take for a failed step
+        return super().launch(plan)
+
+    def _check(self, plan, scheduler, capacity):
+        lengths = [chunk.end - chunk.start for chunk in plan.chunks]
+        tiles = sum(encode.end - encode.start for encode in plan.encodes)
+        assert plan.cost == sum(lengths) + tiles * capacity.tile_cost > 0
+        overdraft = capacity.tile_cost - 1 if tiles == 1 else 0
+        assert plan.cost <= scheduler.budget.limit + overdraft
+        assert max(lengths) <= capacity.chunk_tokens
+        assert len({c.sequence.row for c in plan.chunks}) == len(lengths)
+        assert len(lengths) <= scheduler.batch_cap.limit
+        (trial,) = {chunk.sequence.trial for chunk in plan.chunks}
+        assert len(self.unread) <= (0 if trial else 1)
+        staged = [f.staged_bytes for f in scheduler.features._by_digest.values() if f.staged_bytes]
+        assert len(staged) == 1 or sum(staged) <= scheduler.features._staging_limit
+
+
+class Scenario:
+    def __init__(self, seed, triggers):
+        self.random = random = Random(seed)
+        self.pictures = [
+            picture(
+                name, random.randint(1, MOST_TILES), random.randint(4, 24), random.randint(1, 2)
+            )
+            for name in "abcdef"
+        ]
+        self.faults = [fault for trigger in triggers for fault in self._faults(trigger)]
+        self.pages = random.choice([6, 12, 24, 100])
+        self.rig = Rig(
+            pages=self.pages,
+            tiles=random.choice([MOST_TILES, MOST_TILES + 2, 32]),
+            staging_bytes=random.choice([1, 5, 100]) * TILE_BYTES,
+            rows=random.choice([1, 3, 8, 32]),
+            step_tokens=random.choice([3, 16, 50, 400]),
+            chunk_tokens=random.choice([7, 400, 400]),
+            tile_cost=random.choice([1, 8, 30]),
+            reuse_prefixes=random.random() < 0.9,
+        )
+        self.aborted = set()
+        self._replace_worker()
+
+    def run(self, clock):
+        random, rig = self.random, self.rig
+        rate, delivery_rate = random.choice([0.1, 0.7]), random.choice([0.1, 0.9])
+        for _ in range(100):
+            while len(rig.requests) < 24 and random.random() < rate:
+                rig.submit(self._request())
+            if rig.live and random.random() < 0.04:
+                self.aborted.add(id := random.choice(list(rig.live)))
+                rig.abort(id)
+            while rig.wanted and random.random() < delivery_rate:
+                rig.deliver(random.randrange(len(rig.wanted)))
+            if random.random() < 0.01:
+                self._replace_worker()
+            clock.now += random.choice([0, 0, 0, 4])
+            rig.engine.turn()
+        rig.finish()
+
+    def is_guilty(self, request):
+        fed = [*memoryview(request.prompt).cast("i"), *undisturbed(request)[0][:-1]]
+        held = {"token": fed, "tower": [image.digest for image in request.images]}
+        return any(value in held.get(trigger, ()) for _, trigger, value in self.faults)
+
+    def _replace_worker(self):
+        share = self.random.choice([0, 0, 0.3, 1])
+        runner = CheckedRunner(self.faults, lambda: self.random.random() < share)
+        runner.rig = self.rig
+        self.rig.replace_worker(runner)
+
+    def _faults(self, trigger):
+        random = self.random
+        values = {
+            "token": [POISON, *random.sample(range(VOCABULARY), 3)],
+            "tower": [self.pictures[0][0]],
+            "batch": [random.randint(1, 4)],
+            "cost": [random.randint(PAGE_SIZE + 30, 100)],
+            "step": random.sample(range(100), 8),
+        }[trigger]
+        kinds = ["oom"] if trigger == "cost" else KINDS
+        return [Fault(random.choice(kinds), trigger, value) for value in values]
+
+    def _request(self):
+        random = self.random
+        parts = [text(random.choice([0, 5, 32, 40]))]  # so that many share a prefix
+        for _ in range(random.choice([0, 1, 1, 2, 3])):
+            parts += [random.choice(self.pictures), text(random.choice([0, 0, 3]))]
+        parts.append(text(random.choice([0, 1, 16, 21]), random.choice([2000, 3000])))
+        parts.append([POISON, 1] * (random.random() < 0.1))
+        new = request(
+            *parts,
+            new=random.choice([0, 1, 2, 12, 40]),
+            score_from=random.choice([None, None, None, 1, 20]),
+            seed=random.randrange(3),
+            stop_token_ids=frozenset(range(random.choice([0, 20]))),
+        )
+        fits = pages_for(new.prompt_length + new.sampling.max_new_tokens) <= self.pages
+        return new if new.prompt and fits else self._request()
+
+
+@pytest.mark.parametrize(
+    "triggers",
+    ["", "token", "tower", "batch", "cost", "step", "token tower batch cost step"],
+    ids=lambda triggers: triggers.replace(" ", "+") or "healthy",
+)
+def test_only_the_guilty_fail_and_all_others_get_their_undisturbed_answers(triggers, clock):
+    for seed in range(SEEDS):
+        scenario = Scenario(f"{triggers}{seed}", triggers.split())
+        try:
+            scenario.run(clock)
+            check_verdicts(scenario, scenario.rig)
+        except BaseException as error:
+            error.add_note(f"seed {seed}, {scenario.rig.capacity}, {scenario.faults}")
+            raise
+
+
+def check_verdicts(scenario, rig):
+    for id, submitted in rig.requests.items():
+        answer = rig.answers[id]
+        assert answer == undisturbed(submitted)[0][: len(answer)]
+        if id in scenario.aborted:
+            continue
+        if scenario.is_guilty(submitted):
+            assert rig.failures[id].convicted
+        else:
+            rig.assert_undisturbed(id)
