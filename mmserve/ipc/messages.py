@@ -34,11 +34,10 @@ class MemoryPlan(Struct, frozen=True, kw_only=True):
 
 
 class SharedStore(Struct, frozen=True):
-    """What a worker needs to map the keeper's memory. On a CPU, descriptors come with it."""
+    """What a worker needs to map the keeper's memory. Its descriptors come with it."""
 
     plan: MemoryPlan
     checksum: int
-    cuda_handles: tuple[bytes, ...]
 
 
 class Boot(Message):

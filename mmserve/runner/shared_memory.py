@@ -1,62 +1,75 @@
-"""Blocks of zeroed memory that one process owns and others map: a memfd, or CUDA IPC.
+"""Blocks of memory that several processes map, each named by a file descriptor.
 
-The CUDA side calls the driver itself. PyTorch shares tensors only by pickling them, and counts
-their users in files that a killed process leaves behind.
+The CUDA side calls the driver's virtual memory functions. PyTorch shares tensors only by pickling
+them, and counts their users in files that a killed process leaves behind.
 """
 
 import ctypes
 import mmap
 import os
+from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from functools import cache
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-_LAZY_PEER_ACCESS = 1
+_CUDA_PAGE_BYTES = 2 << 20
+# From cuda.h
+_OUT_OF_MEMORY = 2
+_PINNED = _FILE_DESCRIPTOR = _ON_DEVICE = _READ = 1
+_READ_WRITE = 3
+_NONE = c_uint64(0)
 
 
 class SharingRefused(Exception):
     pass
 
 
-class _CudaHandle(ctypes.Structure):
-    _fields_ = (("data", ctypes.c_ubyte * 64),)
-
-
-def share_host(size: int) -> tuple[Tensor, int]:
-    descriptor = os.memfd_create("mmserve-store")
-    os.ftruncate(descriptor, size)
-    return map_host(descriptor), descriptor
+def allocate(size: int, device: torch.device) -> int:
+    """The memory lives for as long as the descriptor, or any mapping of it."""
+    if device.type != "cuda":
+        descriptor = os.memfd_create("mmserve-store")
+        os.ftruncate(descriptor, size)
+        return descriptor
+    torch.cuda.synchronize(device)  # makes PyTorch's context the current one
+    properties = (c_int * 8)(_PINNED, _FILE_DESCRIPTOR, _ON_DEVICE, device.index)
+    handle, exported = c_uint64(), c_int()
+    _call("cuMemCreate", byref(handle), _whole_pages(size), properties, _NONE)
+    _call("cuMemExportToShareableHandle", byref(exported), handle, _FILE_DESCRIPTOR, _NONE)
+    return exported.value
 
 
 def map_host(descriptor: int) -> Tensor:
     return torch.frombuffer(mmap.mmap(descriptor, 0), dtype=torch.uint8)
 
 
-def share_cuda(size: int, device: torch.device) -> tuple[Tensor, bytes]:
-    torch.cuda.synchronize(device)  # makes PyTorch's context the current one
-    address, handle = ctypes.c_uint64(), _CudaHandle()
-    if status := _driver().cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(size)):
-        raise torch.OutOfMemoryError(f"cannot allocate {size} bytes: CUDA error {status}")
-    if status := _driver().cuIpcGetMemHandle(ctypes.byref(handle), address):
-        raise SharingRefused(f"CUDA error {status} on exporting memory")
-    return _as_tensor(address.value, size, device).zero_(), bytes(handle)
-
-
-def map_cuda(handle: bytes, size: int, device: torch.device) -> Tensor:
+def map_block(descriptor: int, size: int, device: torch.device, writable: bool = True) -> Tensor:
+    """On a GPU, a stray write to a block that is not writable faults instead of landing."""
+    if device.type != "cuda":
+        return map_host(descriptor)
     torch.cuda.synchronize(device)
-    address = ctypes.c_uint64()
-    if status := _driver().cuIpcOpenMemHandle_v2(
-        ctypes.byref(address), _CudaHandle.from_buffer_copy(handle), _LAZY_PEER_ACCESS
-    ):
-        raise SharingRefused(f"CUDA error {status} on mapping the keeper's memory")
-    return _as_tensor(address.value, size, device)
-
-
-def _as_tensor(address: int, size: int, device: torch.device) -> Tensor:
-    interface = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 2}
+    handle, address, mapped = c_uint64(), c_uint64(), _whole_pages(size)
+    access = (c_int * 3)(_ON_DEVICE, device.index, _READ_WRITE if writable else _READ)
+    _call("cuMemImportFromShareableHandle", byref(handle), c_void_p(descriptor), _FILE_DESCRIPTOR)
+    _call("cuMemAddressReserve", byref(address), mapped, _NONE, _NONE, _NONE)
+    _call("cuMemMap", address, mapped, _NONE, handle, _NONE)
+    _call("cuMemSetAccess", address, mapped, access, c_size_t(1))
+    interface = {"data": (address.value, False), "shape": (size,), "typestr": "|u1", "version": 2}
     return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
+
+
+def _whole_pages(size: int) -> c_size_t:
+    return c_size_t(size + -size % _CUDA_PAGE_BYTES)
+
+
+def _call(function: str, *arguments: Any) -> None:
+    status = getattr(_driver(), function)(*arguments)
+    if status == _OUT_OF_MEMORY:
+        raise torch.OutOfMemoryError(f"CUDA is out of memory in {function}")
+    if status:
+        raise SharingRefused(f"CUDA error {status} in {function}")
 
 
 @cache

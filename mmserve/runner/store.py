@@ -54,27 +54,20 @@ class Store:
         model = Model(boot.spec)
         plan = plan_memory(boot.settings, boot.spec, model)
         sizes, device = _block_sizes(boot.spec, plan, model), torch.device(plan.device)
-        handles: tuple[bytes, ...] = ()
-        descriptors: tuple[int, ...] = ()
-        if device.type == "cuda":
-            blocks, handles = zip(
-                *(shared_memory.share_cuda(n, device) for n in sizes), strict=True
-            )
-        else:
-            blocks, descriptors = zip(*map(shared_memory.share_host, sizes), strict=True)
-        store = cls(boot.spec, plan, model, list(blocks))
+        descriptors = [shared_memory.allocate(size, device) for size in sizes]
+        weights = shared_memory.map_block(descriptors[0], sizes[0], device).zero_()
+        pool = shared_memory.map_block(descriptors[1], sizes[1], device)
+        store = cls(boot.spec, plan, model, [weights, pool])
         store._fill(channel)
-        return SharedStore(plan, store._checksum, handles), list(descriptors)
+        return SharedStore(plan, store._checksum), descriptors
 
     @classmethod
     def attach(cls, spec: ModelSpec, shared: SharedStore, descriptors: list[int]) -> "Store":
         model, plan = Model(spec), shared.plan
-        if shared.cuda_handles:
-            sized = zip(shared.cuda_handles, _block_sizes(spec, plan, model), strict=True)
-            blocks = [shared_memory.map_cuda(h, n, torch.device(plan.device)) for h, n in sized]
-        else:
-            blocks = [shared_memory.map_host(descriptor) for descriptor in descriptors]
-        store = cls(spec, plan, model, blocks)
+        sizes, device = _block_sizes(spec, plan, model), torch.device(plan.device)
+        weights = shared_memory.map_block(descriptors[0], sizes[0], device, writable=False)
+        pool = shared_memory.map_block(descriptors[1], sizes[1], device)
+        store = cls(spec, plan, model, [weights, pool])
         store._checksum = shared.checksum
         return store
 
