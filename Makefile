@@ -28,7 +28,7 @@ lint: .venv/has-dev  ## Check style, types and the layers of imports
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	$(BIN)/lint-imports --no-logo
 
 format: .venv/has-dev  ## Format the code and sort its imports
 	$(BIN)/ruff check --select I --fix .

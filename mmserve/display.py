@@ -2,17 +2,22 @@
 
 import json
 import shlex
+import shutil
+import sys
+from pathlib import Path
 from typing import Self
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TaskProgressColumn, TimeElapsedColumn
 from rich.table import Table
 
+from mmserve.demo import SAMPLES
 from mmserve.engine.pages import PAGE_SIZE
 from mmserve.ipc.messages import Loading, MemoryPlan
 from mmserve.launcher import READY
 from mmserve.models.spec import ModelSpec
 from mmserve.settings import Settings
+from mmserve.sockets import local_url
 
 
 class Display:
@@ -21,40 +26,62 @@ class Display:
         columns = ("{task.description}", BarColumn(), TaskProgressColumn(), TimeElapsedColumn())
         self._bars = Progress(*columns, console=self._console, redirect_stdout=False)
         self._tasks: dict[str, TaskID] = {}
+        self._warming: TaskID | None = None
+        self._is_ready = False
 
     def __enter__(self) -> Self:
-        self._bars.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._stop_bars()
 
     def show_progress(self, loading: Loading) -> None:
+        if self._is_ready:
+            return  # a later reload is told in the log
         if loading.stage not in self._tasks:
             self._tasks[loading.stage] = self._bars.add_task(loading.stage)
+            self._bars.start()  # no sooner, or it would rub out the hub's download bars
         self._bars.update(self._tasks[loading.stage], completed=loading.done, total=loading.total)
+        self._show_warming(loading.done == loading.total)
 
     def show_ready(
         self, settings: Settings, spec: ModelSpec, plan: MemoryPlan, host: str, port: int
     ) -> None:
+        self._is_ready = True
         self._stop_bars()
         self._console.print(_memory_table(plan))
-        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        url = local_url(host, port)
         question = {"role": "user", "content": "What is the capital of France?"}
         body = json.dumps({"messages": [question], "max_tokens": 32})
         lines = [
             f"{READY}{url}",
             f"It serves {settings.model_name}. Try:",
-            f"  curl {url}/v1/chat/completions -d {shlex.quote(body)}",
+            f"  curl {shlex.quote(f'{url}/v1/chat/completions')} -d {shlex.quote(body)}",
         ]
         if spec.vision:
-            lines.append(f'  mmserve ask photo.jpg "What is in this picture?" --url {url}')
+            ask = ["ask", str(SAMPLES / "house.png"), "What is in this picture?", "--url", url]
+            quick = ["--detail", "low"] if plan.device == "cpu" else []
+            lines.append(f"  {shlex.join([*_command(), *ask, *quick])}")
         print("\n".join(lines), flush=True)
 
+    def _show_warming(self, shown: bool) -> None:
+        """A pulse for the time between and after the stages that can be counted."""
+        if self._warming is not None:
+            self._bars.remove_task(self._warming)
+        self._warming = self._bars.add_task("Warming up", total=None) if shown else None
+
     def _stop_bars(self) -> None:
+        self._show_warming(False)
         if self._bars.live.is_started:
             self._bars.stop()
+
+
+def _command() -> list[str]:
+    """How to run us from the user's shell, where our environment may not be active."""
+    script = Path(sys.executable).with_name("mmserve")
+    if not script.exists():
+        return [sys.executable, "-m", "mmserve"]
+    return ["mmserve" if shutil.which("mmserve") == str(script) else str(script)]
 
 
 def _memory_table(plan: MemoryPlan) -> Table:

@@ -12,6 +12,9 @@ from mmserve.errors import StartupError
 READY = "mmserve is ready at "
 """The server prints this and its URL on standard output."""
 
+TETHER = "--exit-with-stdin"
+"""The server ends when its standard input closes, and so never outlives its launcher."""
+
 
 class Launched(NamedTuple):
     url: str
@@ -23,9 +26,9 @@ def launch(
     flags: Sequence[str], log: IO[str] | None = None, env: Mapping[str, str] | None = None
 ) -> Iterator[Launched]:
     """The server's progress and errors go to `log`, or else to our standard error."""
-    command = [sys.executable, "-P", "-m", "mmserve", "serve", "--port=0", *flags]
+    command = [sys.executable, "-P", "-m", "mmserve", "serve", "--port=0", TETHER, *flags]
     with subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=log, env=env, text=True
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, env=env, text=True
     ) as process:
         try:
             for line in process.stdout or ():

@@ -1,30 +1,53 @@
 """The `mmserve` command."""
 
 import argparse
+import importlib
+import os
+import signal
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from mmserve import __version__
-from mmserve.cli import drill, serve
+from mmserve.client import CallFailed
 from mmserve.errors import StartupError
 
-_COMMANDS = {"serve": serve, "drill": drill}
+_COMMANDS = ("serve", "ask", "demo", "bench", "drill")
+"""Each is a module here, with a docstring, `add_arguments` and `run`."""
 
 
-def main(arguments: Sequence[str] | None = None) -> None:
-    parser = argparse.ArgumentParser(prog="mmserve", description="Serve vision-language models.")
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """One line, which a screenful of usage would bury."""
+        self.exit(2, f"{self.prog}: {message} (see --help)\n")
+
+
+def build_parser(names: Sequence[str] = _COMMANDS) -> argparse.ArgumentParser:
+    parser = _Parser(prog="mmserve", description="Serve vision-language models.")
     parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(dest="command", required=True)
-    for name, module in _COMMANDS.items():
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name in names:
+        module = importlib.import_module(f"{__name__}.{name}")
         # No abbreviations: a new flag would break the scripts that rely on one.
         command = commands.add_parser(
             name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
         )
+        command.set_defaults(run=module.run)
         module.add_arguments(command)
-    parsed = parser.parse_args(arguments)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        _COMMANDS[parsed.command].run(parsed)
-    except StartupError as error:
+        # Only the chosen command is imported, so that a server starts its children sooner.
+        chosen = [name for name in _COMMANDS if name in arguments[:1]]
+        parsed = build_parser(chosen or _COMMANDS).parse_args(arguments or ["--help"])
+        parsed.run(parsed)
+    except (StartupError, CallFailed) as error:
         sys.exit(f"mmserve: {error}")
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(128 + signal.SIGINT)
+    except BrokenPipeError:  # as in `mmserve ask ... | head -1`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # for Python's last flush
+        sys.exit(128 + signal.SIGPIPE)

@@ -24,7 +24,7 @@ def add_settings(parser: Any, skip: Collection[str] = ()) -> None:
         elif choices := get_args(kind):
             options["choices"] = choices
         else:
-            options |= {"type": _reader(annotated), "metavar": "TEXT" if kind is str else "N"}
+            options |= {"type": reader(annotated), "metavar": "TEXT" if kind is str else "N"}
         if field.default:
             options["help"] += f" (default: {field.default})"
         flags = [_flag(field.name), *meta.extra["aliases"]]
@@ -52,11 +52,23 @@ def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def _reader(annotated: Any) -> Callable[[str], Any]:
+def reader(annotated: Any) -> Callable[[str], Any]:
+    """An argparse `type` that checks a value against a msgspec annotation."""
+
     def read(text: str) -> Any:
         try:
             return msgspec.convert(text, annotated, strict=False)
         except msgspec.ValidationError as error:
-            raise argparse.ArgumentTypeError(f"{text!r}: {error}") from None
+            raise argparse.ArgumentTypeError(f"{text!r}: {_plain(error)}") from None
 
     return read
+
+
+def _plain(error: msgspec.ValidationError) -> str:
+    expected = str(error).removesuffix(", got `str`").replace("Expected", "expected")
+    for name, words in {"int": "a whole number", "float": "a number", "str": "text"}.items():
+        expected = expected.replace(f"`{name}`", words)
+    return expected
+
+
+count = reader(Annotated[int, msgspec.Meta(ge=1)])

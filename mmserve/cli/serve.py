@@ -2,20 +2,25 @@
 
 import argparse
 import logging
-import resource
+import os
 import signal
 import socket
+import sys
+import threading
 
 import uvloop
 
+from mmserve import __version__
 from mmserve.cli.flags import add_settings, read_settings
 from mmserve.drills import parse_faults
-from mmserve.errors import StartupError
+from mmserve.launcher import TETHER
 from mmserve.settings import Settings
+from mmserve.sockets import allow_many_connections, claim_port
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings(parser)
+    parser.add_argument(TETHER, dest="tethered", action="store_true", help=argparse.SUPPRESS)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -23,20 +28,18 @@ def run(arguments: argparse.Namespace) -> None:
     parse_faults(settings.inject_fault)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("mmserve").setLevel(logging.INFO)
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    with _claim_port(settings) as listener:
+    allow_many_connections()
+    if arguments.tethered:
+        threading.Thread(target=_exit_with_stdin, daemon=True).start()
+    with claim_port(settings.host, settings.port) as listener:
+        print(f"mmserve {__version__} is starting {settings.model_path}", file=sys.stderr)
         uvloop.run(_serve(settings, listener))
 
 
-def _claim_port(settings: Settings) -> socket.socket:
-    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
-    try:
-        return socket.create_server((settings.host, settings.port), family=family)
-    except OSError as error:
-        raise StartupError(
-            f"cannot listen on {settings.host}:{settings.port} (see --host and --port): {error}"
-        ) from error
+def _exit_with_stdin() -> None:
+    while os.read(0, 4096):
+        pass
+    os._exit(1)  # nobody is left to drain for, and the children die with us
 
 
 async def _serve(settings: Settings, listener: socket.socket) -> None:

@@ -1,0 +1,1 @@
+"""Times any OpenAI-compatible server on questions about images."""

@@ -1,0 +1,208 @@
+"""A small streaming client for any server that speaks OpenAI's chat protocol."""
+
+import ipaddress
+import mimetypes
+import re
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from functools import cache
+from typing import Any, NamedTuple, Self
+
+import httpx
+import msgspec
+import pybase64
+
+_CONNECT_SECONDS = 10
+_QUOTED_CHARACTERS = 300
+
+_tls = cache(httpx.create_ssl_context)  # reading the certificates is too slow to do per client
+
+
+class CallFailed(Exception):
+    """There is no complete answer. The message says why, for a person."""
+
+    def naming(self, images: Sequence[str]) -> str:
+        """The message, with these names for the images of a conversation's first turn."""
+        message = str(self)
+        for position, image in enumerate(images):
+            message = message.replace(f"messages[0].content[{position}].image_url", image)
+        return message
+
+
+class Usage(msgspec.Struct):
+    prompt_tokens: int
+    completion_tokens: int
+
+
+class Delta(NamedTuple):
+    text: str
+    finish_reason: str | None
+    usage: Usage | None
+
+
+class _Content(msgspec.Struct):
+    content: str | None = None
+
+
+class _Choice(msgspec.Struct):
+    delta: _Content | None = None
+    finish_reason: str | None = None
+
+
+class _Event(msgspec.Struct):
+    choices: list[_Choice] | None = None
+    usage: Usage | None = None
+    error: Any = None
+    object: str | None = None
+
+
+class _Model(msgspec.Struct):
+    id: str
+
+
+class _Models(msgspec.Struct):
+    data: list[_Model]
+
+
+_read_event = msgspec.json.Decoder(_Event).decode
+
+
+def data_url(content: bytes, name: str) -> str:
+    kind = mimetypes.guess_type(name)[0] or "application/octet-stream"
+    return f"data:{kind};base64,{pybase64.b64encode_as_string(content)}"
+
+
+def user_turn(images: Sequence[str], text: str, detail: str = "auto") -> dict[str, Any]:
+    parts = [{"type": "image_url", "image_url": {"url": url, "detail": detail}} for url in images]
+    return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
+
+
+def chat_body(model: str, messages: Sequence[dict[str, Any]], **fields: Any) -> bytes:
+    streaming = {"stream": True, "stream_options": {"include_usage": True}}
+    return msgspec.json.encode({"model": model, "messages": messages, **streaming, **fields})
+
+
+def api_root(url: str) -> httpx.URL:
+    """Takes an address as people write it: with or without `http://`, `/v1` or the route."""
+    try:
+        parsed = httpx.URL(url if "://" in url else f"http://{url}")
+    except httpx.InvalidURL as error:
+        raise CallFailed(f"{url} is not a URL: {error}") from None
+    if parsed.scheme not in ("http", "https") or not parsed.host or (parsed.port or 0) > 65535:
+        raise CallFailed(f"{url} is not an http or https URL")
+    path = parsed.path.rstrip("/").removesuffix("/chat/completions")
+    return parsed.copy_with(path=path if re.search(r"/v\d", path) else f"{path}/v1")
+
+
+class Client:
+    def __init__(self, url: str, api_key: str | None = None, timeout: float = 600) -> None:
+        """`timeout` is the longest silence, in seconds."""
+        self._root, self._timeout = api_root(url), timeout
+        self.url = str(self._root.copy_with(userinfo=b"")).removesuffix("/v1")
+        headers = {"content-type": "application/json"}
+        if api_key:
+            if not re.fullmatch(r"[!-~]+", api_key):
+                raise CallFailed("the API key holds a space, a line break or a non-ASCII character")
+            headers["authorization"] = f"Bearer {api_key}"
+        self._http = httpx.AsyncClient(
+            base_url=self._root,
+            headers=headers,
+            timeout=httpx.Timeout(timeout, connect=min(timeout, _CONNECT_SECONDS)),
+            verify=_tls(),
+            trust_env=not _is_loopback(self._root.host),  # a proxy's loopback is not ours
+        )
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._http.aclose()
+
+    async def model(self) -> str:
+        """The first model that the server lists."""
+        async with self._call("GET", "models") as response:
+            with suppress(msgspec.MsgspecError, IndexError):
+                return msgspec.json.decode(await response.aread(), type=_Models).data[0].id
+        raise CallFailed(f"{self.url} lists no model; is it an OpenAI-compatible server?")
+
+    async def device(self) -> str | None:
+        """None if the server does not say."""
+        address = str(self._root.join("server_info"))  # beside /v1
+        with suppress(CallFailed, ValueError, LookupError, TypeError):
+            async with self._call("GET", address) as response:
+                return str(msgspec.json.decode(await response.aread())["device"])
+        return None
+
+    async def chat(self, body: bytes) -> AsyncIterator[Delta]:
+        """Ends without an exception only if the server has finished the answer."""
+        finished = False
+        async with self._call("POST", "chat/completions", body) as response:
+            async for data in _event_data(response):
+                if data != b"[DONE]":
+                    delta = _read_delta(data)
+                    finished |= bool(delta.finish_reason)
+                    yield delta
+        if not finished:
+            raise CallFailed("the stream ended before the answer was finished")
+
+    @asynccontextmanager
+    async def _call(
+        self, method: str, route: str, body: bytes | None = None
+    ) -> AsyncIterator[httpx.Response]:
+        try:
+            async with self._http.stream(method, route, content=body) as response:
+                if not response.is_success:
+                    reason = _reason(await response.aread()) or response.reason_phrase
+                    raise CallFailed(f"{reason} (HTTP {response.status_code})")
+                yield response
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            raise CallFailed(f"cannot connect to {self.url}: {_describe(error)}") from error
+        except httpx.TimeoutException as error:
+            raise CallFailed(f"{self.url} was silent for {self._timeout:g} s") from error
+        except httpx.HTTPError as error:
+            raise CallFailed(f"the connection to {self.url} broke: {_describe(error)}") from error
+
+
+async def _event_data(response: httpx.Response) -> AsyncIterator[bytes]:
+    # httpx's own lines would also end at U+2028 and its like, which JSON leaves unescaped.
+    rest = b""
+    async for block in response.aiter_bytes():
+        *lines, rest = (rest + block).split(b"\n")
+        for line in lines:
+            if line.startswith(b"data:"):
+                yield line[5:].strip()
+
+
+def _read_delta(data: bytes) -> Delta:
+    try:
+        event = _read_event(data)
+    except (msgspec.MsgspecError, UnicodeDecodeError) as error:
+        raise CallFailed(f"the stream holds an unreadable event: {error}") from None
+    if event.error or event.object == "error":
+        raise CallFailed(f"{_reason(data)} (during the stream)")
+    choice = event.choices[0] if event.choices else _Choice()
+    if choice.finish_reason in ("abort", "error"):  # how vLLM and SGLang end a failed request
+        raise CallFailed(f"the server ended the answer with '{choice.finish_reason}'")
+    return Delta((choice.delta and choice.delta.content) or "", choice.finish_reason, event.usage)
+
+
+def _reason(body: bytes) -> str:
+    """Servers put it under `error`, `message` or `detail`, or one in another."""
+    reason: Any = body.decode(errors="replace")
+    with suppress(ValueError):
+        reason = msgspec.json.decode(reason)
+    for key in ("error", "message", "detail"):
+        if isinstance(reason, dict):
+            reason = reason.get(key) or reason
+    return " ".join(str(reason).split())[:_QUOTED_CHARACTERS]
+
+
+def _describe(error: Exception) -> str:
+    return str(error) or type(error).__name__
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
