@@ -9,6 +9,10 @@ if not torch.cuda.is_available():
     # Read when a kernel is defined, so it has to be set before any is imported.
     os.environ["TRITON_INTERPRET"] = "1"
 
+# Tiny models gain nothing from threads, whose spinning starves the other processes of a test.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+torch.set_num_threads(1)
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
