@@ -38,13 +38,12 @@ class PrefillShape(NamedTuple):
 def decode_shape(head_size: int, group: int, dtype: torch.dtype, shared_memory: int) -> DecodeShape:
     queries = max(block_size(group), _SMALLEST_DOT)
     row_bytes = block_size(head_size) * dtype.itemsize
-    keys = 64 if dtype.itemsize == 2 else 32
-    # Half the memory, so that another program can load while this one computes.
-    while keys > _SMALLEST_DOT and _footprint(queries, keys, 2, row_bytes) > shared_memory // 2:
-        keys //= 2
-    fits = _footprint(queries, keys, 2, row_bytes) <= shared_memory
-    stages = _TWO_BLOCKS_AHEAD if fits else _ONE_BLOCK_AHEAD
-    return DecodeShape(queries, keys, 4, stages, programs_per_multiprocessor=8, max_splits=16)
+    keys = 32 if _footprint(queries, 32, 1, row_bytes) <= shared_memory else _SMALLEST_DOT
+    # Many small programs hide each other's latency. On an H100 they read 2.9 TB/s at 16 sequences,
+    # where 64 keys on 4 warps read 2.5.
+    warps = 2 if queries * row_bytes <= 8192 else 4
+    programs = 8 if row_bytes <= 128 else 4
+    return DecodeShape(queries, keys, warps, _ONE_BLOCK_AHEAD, programs, max_splits=32)
 
 
 @cache
@@ -53,9 +52,10 @@ def prefill_shape(head_size: int, dtype: torch.dtype, shared_memory: int) -> Pre
     if dtype.itemsize == 4:
         # IEEE dots run without tensor cores, and hold their operands in registers.
         return PrefillShape(16, 32 if head_size <= 128 else 16, 4, _ONE_BLOCK_AHEAD, 8)
-    for queries, keys, warps in (128, 64, 8), (64, 64, 4), (64, 32, 4):
-        if _footprint(queries, keys, 3, row_bytes) <= shared_memory:
-            return PrefillShape(queries, keys, warps, _TWO_BLOCKS_AHEAD, 8)
+    # On an H100, 64 queries measured 4 to 12% faster than 128: two programs share a multiprocessor.
+    for keys in 64, 32:
+        if _footprint(64, keys, 3, row_bytes) <= shared_memory:
+            return PrefillShape(64, keys, 4, _TWO_BLOCKS_AHEAD, 8)
     return PrefillShape(32, 32, 4, _ONE_BLOCK_AHEAD, 8)
 
 
