@@ -4,6 +4,8 @@ What a request caused is a 4xx, because clients and routers retry a 5xx and woul
 to every replica. What it did not cause is a 429 or a 503.
 """
 
+from mmserve.settings import Settings
+
 
 class StartupError(Exception):
     """The server cannot run as configured. The message says what to change."""
@@ -30,6 +32,12 @@ class InvalidRequest(RequestError):
 
     def __init__(self, field: str, message: str) -> None:
         super().__init__(message, field)
+
+
+class OverLimit(InvalidRequest):
+    def __init__(self, field: str, amount: str, settings: Settings, option: str) -> None:
+        limit, flag = getattr(settings, option), option.replace("_", "-")
+        super().__init__(field, f"{amount}, but the limit is {limit} (--{flag})")
 
 
 class SlowClient(RequestError):

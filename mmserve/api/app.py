@@ -21,6 +21,7 @@ from mmserve.service import Service
 _SCHEMAS = "#/components/schemas/{model}"
 _FAILURES: dict[int | str, Any] = {
     400: {"description": "The request is invalid; the error names the field"},
+    408: {"description": "The body stopped arriving"},
     413: {"description": "The body is too large"},
     422: {"description": "The request makes the engine fail; do not send it again"},
     429: {"description": "The server is full; see Retry-After"},
@@ -44,7 +45,7 @@ def build_app(service: Service) -> FastAPI:
 
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, failure: HTTPException) -> Response:
-        error = RequestError(f"{failure.detail}: {request.method} {request.url.path}")
+        error = RequestError(f"{failure.detail}: {request.method} {request.scope['path'][:200]}")
         error.status, error.kind = failure.status_code, "invalid_request_error"
         response = wire.error_response(error)
         response.headers.update(failure.headers or {})

@@ -4,105 +4,110 @@ import asyncio
 import codecs
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import pydantic_core
 from pydantic import BaseModel, ValidationError
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 
 from mmserve.errors import BodyTooLarge, InvalidRequest, SlowClient
 from mmserve.intake.quota import Lease
 from mmserve.settings import Settings
 
-_INLINE_BYTES = 1 << 20
+# The parser keeps the interpreter's lock, so a thread helps only the Python that follows it.
+_INLINE_BYTES = 8 << 20
+_INLINE_VALUES = 2000
+_VALUE_BYTES = 100  # a small value, once parsed and validated
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
+Path = list[int | str]
 S = TypeVar("S", bound=BaseModel)
+T = TypeVar("T")
 
 
-async def read_json(request: Request, lease: Lease, settings: Settings) -> dict[str, Any]:
-    body = await _read(request, lease, settings)
-    if len(body) <= _INLINE_BYTES:
-        return _parse(body, settings)
-    return await asyncio.to_thread(_parse, body, settings)
+async def read_body(
+    request: Request, lease: Lease, settings: Settings, interpret: Callable[[dict[str, Any]], T]
+) -> T:
+    parts, size, values = [], 0, 0
+    _check_size(int(request.headers.get("content-length", 0)), values, settings)
+    async for part in _arrivals(request, settings.client_timeout):
+        parts.append(part)
+        new_values = _count_values(part)
+        size, values = size + len(part), values + new_values
+        _check_size(size, values, settings)
+        # The bytes count once as they were parsed, and once as they were decoded.
+        lease.take(size=2 * len(part) + _VALUE_BYTES * new_values)
+
+    def work() -> T:
+        body = b"".join(parts)
+        parts.clear()
+        return interpret(_parse(body, settings.max_json_depth))
+
+    is_small = size <= _INLINE_BYTES and values <= _INLINE_VALUES
+    return work() if is_small else await asyncio.to_thread(work)
 
 
-def validate(schema: type[S], data: Any, at: str = "") -> S:
+def validate(schema: type[S], data: Any) -> S:
     try:
         return schema.model_validate(data)
     except ValidationError as failure:
-        # Of a union's alternatives, the one that matched furthest explains best.
-        errors = [(_path(data, e["loc"], e["type"], at), e) for e in failure.errors()[:16]]
-        field, error = max(errors, key=lambda pair: len(pair[0]) * pair[0].startswith(errors[0][0]))
-        raise InvalidRequest(field or "body", _explain(error)) from None
+        errors = [(_path(data, error), error) for error in failure.errors(include_url=False)]
+    # Of a union's alternatives, the one that got furthest explains best.
+    path, error = max(errors, key=lambda pair: [isinstance(s, int) and s for s in pair[0]])
+    raise InvalidRequest(_field(path), _explain(error))
 
 
 def refuse_unsupported(data: dict[str, Any], names: Iterable[str], at: str = "") -> None:
     """An option that would change the answer is never ignored. Left empty, it changes nothing."""
     for name in names:
-        if data.get(name):
+        if (value := data.get(name)) or type(value) is int:  # prompt_logprobs 0 asks for some
             raise InvalidRequest(at + name, "is not supported by this server")
 
 
-async def _read(request: Request, lease: Lease, settings: Settings) -> bytes:
-    def check(size: int) -> None:
-        if size > settings.max_body_bytes:
-            raise BodyTooLarge(
-                f"is over {settings.max_body_bytes} bytes (--max-body-bytes)", "body"
-            )
-
-    check(int(request.headers.get("content-length", 0)))
-    parts, size, more = [], 0, True
-    while more:
+async def _arrivals(request: Request, patience: float) -> AsyncIterator[bytes]:
+    parts = request.stream()
+    while True:
         try:
-            async with asyncio.timeout(settings.client_timeout):
-                message = await request.receive()
+            async with asyncio.timeout(patience):
+                part = await anext(parts, None)
         except TimeoutError:
             raise SlowClient("it stopped arriving (--client-timeout)", "body") from None
-        if message["type"] != "http.request":
-            raise ClientDisconnect
-        parts.append(message.get("body", b""))
-        size, more = size + len(parts[-1]), message.get("more_body", False)
-        check(size)
-        lease.take(size=2 * len(parts[-1]))  # once as it was parsed, and once as it was decoded
-    return b"".join(parts)
+        if part is None:
+            return
+        yield part
 
 
-def _parse(body: bytes, settings: Settings) -> dict[str, Any]:
-    # Parsed, a small value takes thirty times its bytes, so they are counted first.
-    if len(body) > settings.max_json_values and _count_values(body) > settings.max_json_values:
+def _check_size(size: int, values: int, settings: Settings) -> None:
+    if size > settings.max_body_bytes:
+        raise BodyTooLarge(f"is over {settings.max_body_bytes} bytes (--max-body-bytes)", "body")
+    if values > settings.max_json_values:
         raise InvalidRequest(
             "body", f"has over {settings.max_json_values} values (--max-json-values)"
         )
-    body = body.removeprefix(codecs.BOM_UTF8)
-    too_deep = InvalidRequest(
-        "body", f"nests over {settings.max_json_depth} deep (--max-json-depth)"
-    )
+
+
+def _count_values(part: bytes) -> int:
+    """Never too few. `in` skips through base64 far faster than `count` does."""
+    return sum(part.count(mark) for mark in b",[{" if mark in part)
+
+
+def _parse(body: bytes, max_depth: int) -> dict[str, Any]:
+    too_deep = f"nests over {max_depth} deep (--max-json-depth)"
     try:
-        data = pydantic_core.from_json(body, cache_strings="keys")
+        data = pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8), cache_strings="keys")
     except ValueError as error:
         if "recursion limit" in str(error):
-            raise too_deep from None
+            raise InvalidRequest("body", too_deep) from None
         raise _locate_surrogate(body) or InvalidRequest("body", f"is not JSON: {error}") from None
     if not isinstance(data, dict):
         raise InvalidRequest("body", "must be a JSON object")
     level: list[Any] = [data]
-    for _ in range(settings.max_json_depth):
+    for _ in range(max_depth):
         level = [child for value in level for child in _containers(value)]
         if not level:
             return data
-    raise too_deep
-
-
-def _count_values(body: bytes) -> int:
-    """Never too few. `find` skips through megabytes of base64 far faster than `count` does."""
-    total, step = 0, 1 << 16
-    for start in range(0, len(body), step):
-        for mark in b",[{":
-            if body.find(mark, start, start + step) >= 0:
-                total += body.count(mark, start, start + step)
-    return total
+    raise InvalidRequest("body", too_deep)
 
 
 def _containers(value: Any) -> Iterator[Any]:
@@ -113,35 +118,44 @@ def _containers(value: Any) -> Iterator[Any]:
 def _locate_surrogate(body: bytes) -> InvalidRequest | None:
     """The standard parser accepts half of a surrogate pair, so it can show where that is."""
     try:
-        pending = [("", json.loads(body))] if b"\\ud" in body.lower() else []
+        path = _surrogate_path(json.loads(body)) if b"\\ud" in body or b"\\uD" in body else None
     except (ValueError, RecursionError):
         return None
-    while pending:
-        path, value = pending.pop()
-        if isinstance(value, str) and _SURROGATE.search(value):
-            field = ascii(path.lstrip(".")[:200])[1:-1] or "body"
-            return InvalidRequest(field, "holds an unpaired surrogate, which is not valid Unicode")
-        if isinstance(value, dict):
-            pending += [(f"{path}.{key}", child) for key, child in value.items()]
-        elif isinstance(value, list):
-            pending += [(f"{path}[{i}]", c) for i, c in enumerate(value) if not isinstance(c, int)]
-    return None
+    if path is None:
+        return None
+    return InvalidRequest(_field(path), "holds an unpaired surrogate, which is not valid Unicode")
 
 
-def _path(data: Any, location: tuple[int | str, ...], kind: str, path: str) -> str:
+def _surrogate_path(value: Any) -> Path | None:
+    if isinstance(value, dict | list):
+        for step, child in value.items() if isinstance(value, dict) else enumerate(value):
+            if (rest := _surrogate_path(child)) is not None:
+                return [step, *rest]
+    return [] if isinstance(value, str) and _SURROGATE.search(value) else None
+
+
+def _path(data: Any, error: Any) -> Path:
     """Follows the location through the data, which leaves out pydantic's names of union members."""
-    for index, step in enumerate(location):
-        if isinstance(step, int) and isinstance(data, list):
-            path, data = f"{path}[{step}]", data[step]
-        elif isinstance(data, dict) and step in data and data.get("type") != step:
-            path, data = f"{path}.{str(step)[:60]}", data[step]
-        elif (
-            isinstance(data, dict)
-            and index == len(location) - 1
-            and (kind == "missing" or step in data)
+    path, steps = [], list(error["loc"])
+    while steps:
+        step = steps.pop(0)
+        if isinstance(data, list) and isinstance(step, int):
+            data = data[step]
+            if isinstance(data, dict) and steps[:1] == [data.get("type")]:
+                del steps[0]  # a tag, which a field may be named after
+        elif isinstance(data, dict) and (
+            step in data or (not steps and error["type"] == "missing")
         ):
-            path = f"{path}.{step}"
-    return path.lstrip(".")
+            data = data.get(step)
+        else:
+            continue
+        path.append(step)
+    return path
+
+
+def _field(path: Path) -> str:
+    written = "".join(f"[{s}]" if isinstance(s, int) else f".{s[:60]}" for s in path)
+    return written.removeprefix(".")[:200].encode(errors="replace").decode() or "body"
 
 
 def _explain(error: Any) -> str:
@@ -151,6 +165,6 @@ def _explain(error: Any) -> str:
         return "is not a known field"
     if error["type"] in ("model_type", "model_attributes_type"):
         return "should be an object"
-    message = error["msg"].removeprefix("Input ").removeprefix("Value error, ")
+    message = error["msg"][:300].removeprefix("Input ").removeprefix("Value error, ")
     value = error["input"]
     return f"{message}, got {str(value)[:40]}" if isinstance(value, int | float) else message

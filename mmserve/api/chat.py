@@ -15,6 +15,7 @@ from mmserve.intake.draft import (
     Draft,
     FieldNames,
     ImageInput,
+    ListOf,
     SamplingFields,
     Schema,
     Seed,
@@ -30,6 +31,7 @@ _UNSUPPORTED = (
     *("allowed_token_ids", "prompt_logprobs", "chat_template", "chat_template_kwargs", "echo"),
     *("continue_final_message", "mm_processor_kwargs", "cache_salt", "use_beam_search"),
     *("truncate_prompt_tokens", "return_token_ids", "custom_logit_processor"),
+    *("logits_processors", "documents", "stop_regex", "structural_tag", "add_special_tokens"),
 )
 
 
@@ -58,7 +60,7 @@ Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
 
 class ChatMessage(Schema):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | Annotated[list[Part], Field(fail_fast=True, max_length=4096)]
+    content: str | Annotated[ListOf[Part], Field(max_length=4096)]
     name: str | None = None
     tool_calls: Annotated[list[Any], Field(max_length=0)] | None = None
 
@@ -74,7 +76,7 @@ class ResponseFormat(Schema):
 
 class ChatRequest(SamplingFields):
     model: str | None = None
-    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=16384, fail_fast=True)]
+    messages: Annotated[ListOf[ChatMessage], Field(min_length=1, max_length=16384)]
     max_completion_tokens: Count | None = None
     max_tokens: Count | None = None
     min_tokens: Count = 0
@@ -84,6 +86,7 @@ class ChatRequest(SamplingFields):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     include_stop_str_in_output: bool = False
+    no_stop_trim: bool = False
     add_generation_prompt: bool = True
     response_format: ResponseFormat | None = None
     tool_choice: Literal["none", "auto"] = "none"
@@ -92,7 +95,7 @@ class ChatRequest(SamplingFields):
 class ChatCompletion:
     rows_fail_alone = False  # the protocol has no finish reason for a failure
 
-    def __init__(self, data: dict[str, Any], service: Service) -> None:
+    def __init__(self, service: Service, data: dict[str, Any]) -> None:
         refuse_unsupported(data, _UNSUPPORTED)
         given = {key: value for key, value in data.items() if value is not None}
         self._body = body = validate(ChatRequest, service.checkpoint.suggested_sampling | given)
@@ -108,25 +111,25 @@ class ChatCompletion:
         self.drafts, self.stream = [_draft(name, body)], body.stream
         body.messages = []
 
-    def reply(self, generations: list[Generation]) -> Any:
-        choices = [
-            self._choice(g, 0) | {"message": {"role": "assistant", "content": g.text}}
-            for g in generations
-        ]
+    async def reply(self, generations: list[Generation]) -> Any:
+        choices = []
+        for generation in generations:
+            message = {"role": "assistant", "content": generation.text}
+            choices.append(await self._choice(generation, 0) | {"message": message})
         content = {"object": "chat.completion", "choices": choices, "usage": _usage(generations)}
         return self._header | content
 
-    def events(self, generation: Generation) -> bytes:
+    async def events(self, generation: Generation) -> bytes:
         is_first = generation.index not in self._sent
         characters, tokens = self._sent.get(generation.index, (0, 0))
         text = generation.text[characters:]
         if not text and not generation.finish:
             return b""
-        self._sent[generation.index] = len(generation.text), len(generation.tokens)
-        choice = self._choice(generation, tokens)
+        self._sent[generation.index] = characters + len(text), len(generation.tokens)
+        usage = _usage([generation]) if self._body.stream_options.continuous_usage_stats else None
+        choice = await self._choice(generation, tokens)
         choice["delta"] = {"role": "assistant", "content": text} if is_first else {"content": text}
-        continuous = self._body.stream_options.continuous_usage_stats
-        return self._chunk([choice], _usage([generation]) if continuous else None)
+        return self._chunk([choice], usage)
 
     def closing_events(self, generations: list[Generation]) -> bytes:
         if not self._body.stream_options.include_usage:
@@ -137,20 +140,18 @@ class ChatCompletion:
         content = {"object": "chat.completion.chunk", "choices": choices, "usage": usage}
         return wire.event(self._header | content)
 
-    def _choice(self, generation: Generation, first_token: int) -> dict[str, Any]:
-        return {
-            "index": generation.index,
-            "finish_reason": generation.finish and generation.finish.reason,
-            "logprobs": self._logprobs(generation, first_token) if self._body.logprobs else None,
-        }
+    async def _choice(self, generation: Generation, first_token: int) -> dict[str, Any]:
+        reason, logprobs = generation.finish and generation.finish.reason, None
+        if self._body.logprobs:
+            positions = range(first_token, len(generation.tokens))
+            entries = (self._entry_with_top(generation, at) for at in positions)
+            logprobs = {"content": await wire.JsonList().extend(entries)}
+        return {"index": generation.index, "finish_reason": reason, "logprobs": logprobs}
 
-    def _logprobs(self, generation: Generation, first: int) -> dict[str, Any]:
-        content = []
-        for index in range(first, len(generation.tokens)):
-            top = generation.top[index] if generation.top else ()
-            entry = self._entry(generation.tokens[index], generation.logprobs[index])
-            content.append(entry | {"top_logprobs": [self._entry(*pair) for pair in top]})
-        return {"content": content}
+    def _entry_with_top(self, generation: Generation, at: int) -> dict[str, Any]:
+        entry = self._entry(generation.tokens[at], generation.logprobs[at])
+        top = generation.top[at] if generation.top else ()
+        return entry | {"top_logprobs": [self._entry(*pair) for pair in top]}
 
     def _entry(self, id: int, logprob: float) -> dict[str, Any]:
         return {
@@ -189,7 +190,7 @@ def _draft(name: str, body: ChatRequest) -> Draft:
         max_tokens=body.max_tokens if legacy else body.max_completion_tokens,
         min_tokens=body.min_tokens,
         seed=None if body.seed == -1 else body.seed,
-        keep_stop=body.include_stop_str_in_output,
+        keep_stop=body.include_stop_str_in_output or body.no_stop_trim,
         top_logprobs=body.top_logprobs,
     )
 

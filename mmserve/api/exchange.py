@@ -1,8 +1,11 @@
 """One generating call, from its first byte to its last. Every endpoint that generates is one."""
 
 import asyncio
+import logging
+import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, Protocol
 
 from starlette.requests import ClientDisconnect, Request
@@ -10,30 +13,34 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from mmserve.api import wire
-from mmserve.api.body import read_json
+from mmserve.api.body import read_body
 from mmserve.errors import RequestError
 from mmserve.intake.draft import Draft
 from mmserve.intake.quota import Lease
 from mmserve.service import Service
 from mmserve.supervisor.journal import Call, Generation
 
+_PIECE_BYTES = 1 << 18  # what a client that stops reading can leave in the socket's buffer
+_STALL_CHECKS = 4  # in one client timeout; a timer for each write would cost more than the write
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
 ]
 
+log = logging.getLogger(__name__)
+
 
 class Dialect(Protocol):
-    """One protocol's reading of one call."""
+    """One protocol's reading of one call. A generation may grow whenever a method awaits."""
 
     drafts: list[Draft]
     stream: bool
     rows_fail_alone: bool
 
-    def reply(self, generations: list[Generation]) -> Any: ...
+    async def reply(self, generations: list[Generation]) -> Any: ...
 
-    def events(self, generation: Generation) -> bytes:
+    async def events(self, generation: Generation) -> bytes:
         """What is new in this generation, if anything."""
 
     def closing_events(self, generations: list[Generation]) -> bytes: ...
@@ -41,36 +48,48 @@ class Dialect(Protocol):
 
 class Exchange(Response):
     def __init__(
-        self, service: Service, read: Callable[[dict[str, Any], Service], Dialect]
+        self, service: Service, read: Callable[[Service, dict[str, Any]], Dialect]
     ) -> None:
         super().__init__()
-        self._service, self._read = service, read
-        self._is_streaming = False
+        self._service, self._read = service, partial(read, service)
+        self._patience = service.settings.client_timeout
+        self._has_begun = False
+        self._writing_since: float | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._scope, self._receive, self._send = scope, receive, send
-        with suppress(ClientDisconnect, TimeoutError):
-            try:
-                with self._service.lease() as lease:
-                    await self._serve(lease)
-            except RequestError as error:
-                if self._is_streaming:
-                    await self._write(wire.event(wire.error_body(error)) + wire.DONE, last=True)
-                else:
-                    await self._respond(wire.error_response(error))
+        try:
+            with suppress(ClientDisconnect), self._service.lease() as lease:
+                request, settings = Request(scope, receive), self._service.settings
+                await self._attend(await read_body(request, lease, settings, self._read), lease)
+        except RequestError as error:
+            # Its frames hold the body, and often the error too: a cycle that would linger.
+            error.__traceback__ = error.__context__ = error.__cause__ = None
+            await self._refuse(error)
+        except Exception:
+            log.exception("A call to %s failed.", scope["path"])
+            await self._refuse(RequestError("an internal error; the server's log has the cause"))
 
-    async def _serve(self, lease: Lease) -> None:
-        service, request = self._service, Request(self._scope, self._receive)
-        dialect = self._read(await read_json(request, lease, service.settings), service)
+    async def _attend(self, dialect: Dialect, lease: Lease) -> None:
+        """Answers until the client leaves or stops reading."""
         answer = asyncio.create_task(self._answer(dialect, lease))
         departure = asyncio.ensure_future(self._receive())  # all that can still come
         try:
-            await asyncio.wait([answer, departure], return_when=asyncio.FIRST_COMPLETED)
+            while not (answer.done() or departure.done() or self._is_stalled()):
+                await asyncio.wait(
+                    [answer, departure],
+                    timeout=self._patience / _STALL_CHECKS,
+                    return_when=asyncio.FIRST_COMPLETED,
+                )
         finally:
             departure.cancel()
             answer.cancel()
             with suppress(asyncio.CancelledError):
                 await answer
+
+    def _is_stalled(self) -> bool:
+        since = self._writing_since
+        return since is not None and time.monotonic() - since > self._patience
 
     async def _answer(self, dialect: Dialect, lease: Lease) -> None:
         call = await self._service.submit(dialect.drafts, lease)
@@ -79,25 +98,38 @@ class Exchange(Response):
         if dialect.stream:
             await self._write(dialect.closing_events(call.generations) + wire.DONE, last=True)
         else:
-            await self._respond(wire.json_response(dialect.reply(call.generations)))
+            response = wire.json_response(await dialect.reply(call.generations))
+            await self._begin(response.raw_headers)
+            await self._write(bytes(response.body), last=True)
 
     async def _follow(self, call: Call, dialect: Dialect) -> None:
         async for generation in call.updates():
             error = generation.finish and generation.finish.error
             if error and not dialect.rows_fail_alone:
                 raise error
-            if dialect.stream and (events := dialect.events(generation)):
+            if dialect.stream and (events := await dialect.events(generation)):
+                # The 200 waits for the first event, so that an early failure gets its own status.
+                if not self._has_begun:
+                    await self._begin(_STREAM_HEADERS)
                 await self._write(events)
 
-    async def _write(self, data: bytes, last: bool = False) -> None:
-        # The 200 waits for the first event, so that an early failure still gets its own status.
-        async with asyncio.timeout(self._service.settings.client_timeout):
-            if not self._is_streaming:
-                self._is_streaming = True
-                start = {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
-                await self._send(start)
-            await self._send({"type": "http.response.body", "body": data, "more_body": not last})
+    async def _refuse(self, error: RequestError) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._patience):
+                if self._has_begun:
+                    await self._write(wire.event(wire.error_body(error)) + wire.DONE, last=True)
+                else:
+                    await wire.error_response(error)(self._scope, self._receive, self._send)
 
-    async def _respond(self, response: Response) -> None:
-        async with asyncio.timeout(self._service.settings.client_timeout):
-            await response(self._scope, self._receive, self._send)
+    async def _begin(self, headers: list[tuple[bytes, bytes]]) -> None:
+        self._has_begun, self._writing_since = True, time.monotonic()
+        await self._send({"type": "http.response.start", "status": 200, "headers": headers})
+
+    async def _write(self, data: bytes, last: bool = False) -> None:
+        for start in range(0, len(data), _PIECE_BYTES):
+            end, self._writing_since = start + _PIECE_BYTES, time.monotonic()
+            more = not last or end < len(data)
+            await self._send(
+                {"type": "http.response.body", "body": data[start:end], "more_body": more}
+            )
+        self._writing_since = None

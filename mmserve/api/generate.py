@@ -2,18 +2,21 @@
 
 import time
 import uuid
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import ConfigDict, Field
 
 from mmserve.api import wire
 from mmserve.api.body import refuse_unsupported, validate
-from mmserve.errors import InvalidRequest
+from mmserve.errors import InvalidRequest, OverLimit
 from mmserve.intake.draft import (
     Count,
     Draft,
     FieldNames,
     ImageInput,
+    ListOf,
     SamplingFields,
     Schema,
     Seed,
@@ -22,6 +25,7 @@ from mmserve.intake.draft import (
 from mmserve.ipc.messages import TopLogprobs
 from mmserve.request import IMAGE_SLOT
 from mmserve.service import Service
+from mmserve.settings import Settings
 from mmserve.supervisor.journal import Generation
 
 _DEFAULT_MAX_NEW_TOKENS = 128
@@ -63,26 +67,23 @@ ImageItem = str | ImageObject | None
 
 
 class GenerateRequest(Schema):
-    text: str | list[str] | None = None
-    input_ids: (
-        Annotated[list[int], Field(fail_fast=True)]
-        | Annotated[list[Annotated[list[int], Field(fail_fast=True)]], Field(fail_fast=True)]
-        | None
-    ) = None
-    image_data: ImageItem | list[ImageItem | list[ImageItem]] = None
-    sampling_params: SamplingParams | list[SamplingParams] = SamplingParams()
+    text: str | ListOf[str] | None = None
+    input_ids: ListOf[int] | ListOf[ListOf[int]] | None = None
+    image_data: ImageItem | ListOf[ImageItem | ListOf[ImageItem]] = None
+    sampling_params: SamplingParams | ListOf[SamplingParams] = SamplingParams()
     stream: bool = False
-    rid: Name | list[Name] | None = None
-    return_logprob: bool | list[bool] = False
-    logprob_start_len: Position | list[Position] = -1
-    top_logprobs_num: TopLogprobCount | list[TopLogprobCount] = 0
+    rid: Name | ListOf[Name] | None = None
+    return_logprob: bool | ListOf[bool] = False
+    logprob_start_len: Position | ListOf[Position] = -1
+    top_logprobs_num: TopLogprobCount | ListOf[TopLogprobCount] = 0
     return_text_in_logprobs: bool = False
 
 
 class Generate:
-    def __init__(self, data: dict[str, Any], service: Service) -> None:
+    def __init__(self, service: Service, data: dict[str, Any]) -> None:
         self._tokenizer, self._started = service.checkpoint.tokenizer, time.monotonic()
-        _refuse_unsupported(data, service.settings.max_batch_size)
+        _refuse_long_lists(data, service.settings)
+        _refuse_unsupported(data)
         self._body = body = validate(GenerateRequest, data)
         self._prompt_field, prompts, self._is_batch = _prompts(body)
         self._rows = len(prompts)
@@ -97,15 +98,21 @@ class Generate:
         self.drafts = [self._draft(index, *row) for index, row in enumerate(rows)]
         self.stream = body.stream
         self.rows_fail_alone = self._is_batch or self._choices > 1
-        body.image_data = None
+        body.image_data = body.text = body.input_ids = None  # the drafts have them
+        # Every event repeats all logprobs so far, but each is encoded only once.
+        self._encoded: dict[int, defaultdict[str, wire.JsonList]] = {}
 
-    def reply(self, generations: list[Generation]) -> Any:
-        results = [self._result(generation) for generation in generations]
-        return results if self.rows_fail_alone else results[0]
+    async def reply(self, generations: list[Generation]) -> Any:
+        if not self.rows_fail_alone:
+            return await self._result(generations[0])
+        results = wire.JsonList()
+        for generation in generations:
+            await results.append(await self._result(generation))
+        return results.raw()
 
-    def events(self, generation: Generation) -> bytes:
+    async def events(self, generation: Generation) -> bytes:
         index = {"index": generation.index} if self.rows_fail_alone else {}
-        return wire.event(self._result(generation) | index)
+        return wire.event(await self._result(generation) | index)
 
     def closing_events(self, generations: list[Generation]) -> bytes:
         return b""
@@ -161,7 +168,7 @@ class Generate:
 
     # Writing
 
-    def _result(self, generation: Generation) -> dict[str, Any]:
+    async def _result(self, generation: Generation) -> dict[str, Any]:
         row, choice = divmod(generation.index, self._choices)
         meta: dict[str, Any] = {
             "id": generation.order.name + (f"_{choice}" if self._choices > 1 else ""),
@@ -172,30 +179,37 @@ class Generate:
         }
         if generation.image_tokens:
             meta["image_tokens"] = generation.image_tokens
-        if self._wants_logprobs[row]:
-            meta |= self._logprobs(generation, self._starts[row])
         if generation.finish:
             meta["e2e_latency"] = time.monotonic() - self._started
-        return {
-            "text": generation.text,
-            "output_ids": generation.tokens.tolist(),
-            "meta_info": meta,
-        }
+        text, ids = generation.text, generation.tokens.tolist()
+        if self._wants_logprobs[row]:
+            meta |= await self._logprobs(generation, self._starts[row])
+        return {"text": text, "output_ids": ids, "meta_info": meta}
 
-    def _logprobs(self, generation: Generation, start: int) -> dict[str, Any]:
-        prompt, scores = generation.prompt, generation.scores
-        positions = range(start, len(prompt)) if start >= 0 else ()
-        inputs = [(prompt[at], scores.get(at)) for at in positions if prompt[at] != IMAGE_SLOT]
-        logprobs: dict[str, Any] = {
-            "input_token_logprobs": [self._entry(id, s.logprob if s else None) for id, s in inputs],
-            "output_token_logprobs": list(map(self._entry, generation.tokens, generation.logprobs)),
+    async def _logprobs(self, generation: Generation, start: int) -> dict[str, Any]:
+        prompt, scores, count = generation.prompt, generation.scores, len(generation.tokens)
+        lists = self._encoded.pop(generation.index, None) or defaultdict(wire.JsonList)
+        # The prompt's scores are all there by the time of the first token.
+        positions = range(start, len(prompt)) if start >= 0 and not lists else ()
+        inputs = [at for at in positions if prompt[at] != IMAGE_SLOT]
+        outputs = range(len(lists["output_token_logprobs"]), count)
+        if not generation.finish:
+            self._encoded[generation.index] = lists
+        new: dict[str, Iterable[Any]] = {
+            "input_token_logprobs": (
+                self._entry(prompt[at], scores[at].logprob if at in scores else None)
+                for at in inputs
+            ),
+            "output_token_logprobs": (
+                self._entry(generation.tokens[at], generation.logprobs[at]) for at in outputs
+            ),
         }
         if generation.order.request.top_logprobs:
-            logprobs["input_top_logprobs"] = [
-                self._entries(s.top if s else None) for _, s in inputs
-            ]
-            logprobs["output_top_logprobs"] = list(map(self._entries, generation.top))
-        return logprobs
+            new["input_top_logprobs"] = (
+                self._entries(scores[at].top if at in scores else None) for at in inputs
+            )
+            new["output_top_logprobs"] = (self._entries(generation.top[at]) for at in outputs)
+        return {name: await lists[name].extend(entries) for name, entries in new.items()}
 
     def _entries(self, top: TopLogprobs | None) -> list[Any] | None:
         return top and [self._entry(id, logprob) for id, logprob in top]
@@ -205,19 +219,27 @@ class Generate:
         return logprob and wire.finite(logprob), id, text
 
 
-def _refuse_unsupported(data: dict[str, Any], max_batch_size: int) -> None:
+def _refuse_long_lists(data: dict[str, Any], settings: Settings) -> None:
+    """The door has the same limits, but a million rows are not worth validating first."""
+    lists = {n: data[n] for n in GenerateRequest.model_fields if isinstance(data.get(n), list)}
+    if lists.get("input_ids") and not isinstance(lists["input_ids"][0], list):
+        del lists["input_ids"]
+    is_batch = "text" in lists or "input_ids" in lists
+    images = lists.get("image_data", []) if is_batch else [lists.pop("image_data", None)]
+    for name, rows in lists.items():
+        if len(rows) > settings.max_batch_size:
+            raise OverLimit(name, f"{len(rows)} entries", settings, "max_batch_size")
+    for row in images:
+        if isinstance(row, list):
+            count = sum(len(item) if isinstance(item, list) else 1 for item in row)
+            if count > max(settings.max_images_per_request, 1):  # [null] is no image
+                raise OverLimit("image_data", f"{count} images", settings, "max_images_per_request")
+
+
+def _refuse_unsupported(data: dict[str, Any]) -> None:
     if isinstance(paths := data.get("lora_path"), list) and not any(paths):
         del data["lora_path"]
     refuse_unsupported(data, _UNSUPPORTED)
-    for name in GenerateRequest.model_fields:
-        rows = data.get(name)
-        is_one_prompt = (
-            name == "input_ids" and rows and isinstance(rows, list) and isinstance(rows[0], int)
-        )
-        if isinstance(rows, list) and len(rows) > max_batch_size and not is_one_prompt:
-            raise InvalidRequest(
-                name, f"{len(rows)} entries, but the limit is {max_batch_size} (--max-batch-size)"
-            )
     all_params = data.get("sampling_params")
     for params in all_params if isinstance(all_params, list) else [all_params]:
         if isinstance(params, dict):

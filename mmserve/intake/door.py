@@ -9,24 +9,23 @@ from typing import TypeVar
 
 import msgspec
 
-from mmserve.errors import InvalidRequest
+from mmserve.errors import InvalidRequest, OverLimit
 from mmserve.intake.decoders import Undecodable
 from mmserve.intake.draft import Draft, ImageInput, Order, TextRules
-from mmserve.intake.media import read_media
+from mmserve.intake.media import MediaReader
 from mmserve.intake.pictures import Picture, Pictures
-from mmserve.intake.prompt import Prompt, PromptBuilder, out_of_range, prompt_size
+from mmserve.intake.prompt import Prompt, PromptBuilder, is_longer, out_of_range
 from mmserve.intake.quota import Lease
 from mmserve.models.spec import ModelSpec
 from mmserve.request import Image, Request, Sampling
 from mmserve.settings import Settings
 from mmserve_vision.layout import Layout
 
-# Below these sizes, the work is quicker than handing it to a thread and back.
-_INLINE_PROMPT = 2048
-_INLINE_IMAGE = 1 << 19
+_INLINE_PROMPT = 2048  # up to here, the work is quicker than handing it to a thread and back
 _PARALLEL = 8  # for one call, so that a large one cannot fill the decoders' queue
 _TOKEN_BYTES = 24
 _LOGPROB_BYTES = 160
+_BIAS_BYTES = 100
 
 T = TypeVar("T")
 
@@ -50,23 +49,25 @@ class Door:
             self._check_limits(draft)
         answers = sum(draft.sampling.n for draft in drafts)
         if answers > self._settings.max_batch_size:
-            raise InvalidRequest(
-                "body", _over(f"{answers} answers", self._settings.max_batch_size, "max-batch-size")
-            )
+            raise OverLimit("body", f"{answers} answers", self._settings, "max_batch_size")
         lease.take(requests=max(0, answers - 1))  # the call has counted as one since it arrived
         # Drawn first, so that the seeds do not depend on which image is decoded sooner.
         seeds = [self._seeds.getrandbits(64) if d.seed is None else d.seed for d in drafts]
-        admit = partial(self._admit, lease=lease, cache_tokens=cache_tokens)
+        admit = partial(self._admit, lease=lease, media=MediaReader(), cache_tokens=cache_tokens)
         orders = await _in_parallel(
             partial(admit, d, s) for d, s in zip(drafts, seeds, strict=True)
         )
         return [order for choices in orders for order in choices]
 
-    async def _admit(self, draft: Draft, seed: int, lease: Lease, cache_tokens: int) -> list[Order]:
+    async def _admit(
+        self, draft: Draft, seed: int, lease: Lease, media: MediaReader, cache_tokens: int
+    ) -> list[Order]:
         sampling = self._read_sampling(draft)
-        is_short = prompt_size(draft.prompt) <= _INLINE_PROMPT
+        is_short = not is_longer(draft.prompt, _INLINE_PROMPT)
         prepared = await _run(is_short, partial(self._prompts.prepare, draft))
-        loaded = await _in_parallel(partial(self._load, i, draft.name, lease) for i in draft.images)
+        loaded = await _in_parallel(
+            partial(self._load, image, draft.name, lease, media) for image in draft.images
+        )
         layouts = [layout for _, layout in loaded]
         prompt = await _run(is_short, partial(self._prompts.build, draft, prepared, layouts))
         max_tokens = self._fit(draft, prompt, layouts, cache_tokens)
@@ -99,16 +100,17 @@ class Door:
         settings, prefix, stops = self._settings, draft.fields.sampling_prefix, _stops(draft)
         if draft.images and not self._spec.vision:
             raise InvalidRequest(draft.images[0].field, f"{settings.model_name} takes no images")
+
+        def check(field: str, count: int, unit: str, option: str) -> None:
+            if count > getattr(settings, option):
+                raise OverLimit(field, f"{count} {unit}", settings, option)
+
+        check(draft.fields.images, len(draft.images), "images", "max_images_per_request")
+        check(f"{prefix}n", draft.sampling.n, "choices", "max_choices")
+        check(f"{prefix}stop", len(stops), "stop strings", "max_stop_strings")
+        check(f"{prefix}stop", max(map(len, stops), default=0), "characters", "max_stop_length")
         if "" in stops:
             raise InvalidRequest(f"{prefix}stop", "a stop string must not be empty")
-        for field, count, unit, flag in (
-            (draft.fields.images, len(draft.images), "images", "max_images_per_request"),
-            (f"{prefix}n", draft.sampling.n, "choices", "max_choices"),
-            (f"{prefix}stop", len(stops), "stop strings", "max_stop_strings"),
-            (f"{prefix}stop", max(map(len, stops), default=0), "characters", "max_stop_length"),
-        ):
-            if count > (limit := getattr(settings, flag)):
-                raise InvalidRequest(field, _over(f"{count} {unit}", limit, flag.replace("_", "-")))
 
     def _read_sampling(self, draft: Draft) -> Sampling:
         fields, prefix = draft.sampling, draft.fields.sampling_prefix
@@ -142,10 +144,11 @@ class Door:
             raise InvalidRequest(field, out_of_range(id, self._spec.decoder.vocab_size))
         return id
 
-    async def _load(self, image: ImageInput, name: str, lease: Lease) -> tuple[Picture, Layout]:
+    async def _load(
+        self, image: ImageInput, name: str, lease: Lease, media: MediaReader
+    ) -> tuple[Picture, Layout]:
         assert self._spec.vision
-        content_hash, data = await _run(len(image.source) <= _INLINE_IMAGE, partial(_read, image))
-        picture = self._pictures.hold(content_hash, data)
+        picture = self._pictures.hold(*await media.read(image))
         lease.callback(self._pictures.release, picture)
         try:
             size = await self._pictures.measure(picture, name)
@@ -176,18 +179,9 @@ class Door:
         return max_tokens
 
 
-def _over(amount: str, limit: int, flag: str) -> str:
-    return f"{amount}, but the limit is {limit} (--{flag})"
-
-
 def _stops(draft: Draft) -> tuple[str, ...]:
     stop = draft.sampling.stop
     return (stop,) if isinstance(stop, str) else tuple(stop)
-
-
-def _read(image: ImageInput) -> tuple[bytes, bytes]:
-    data = read_media(image.source, image.field)
-    return sha256(data).digest(), data
 
 
 def _choice_seed(seed: int, choice: int) -> int:
@@ -199,7 +193,8 @@ def _journal_bytes(request: Request, max_tokens: int) -> int:
     alternatives = request.top_logprobs * _LOGPROB_BYTES
     scored = request.prompt_length - (request.score_from or request.prompt_length)
     answer = max_tokens * (_TOKEN_BYTES + alternatives)
-    return 2 * len(request.prompt) + answer + scored * (_LOGPROB_BYTES + alternatives)
+    prompt = 2 * len(request.prompt) + scored * (_LOGPROB_BYTES + alternatives)
+    return prompt + answer + len(request.sampling.logit_bias) * _BIAS_BYTES
 
 
 async def _run(inline: bool, work: Callable[[], T]) -> T:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import sha256
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeVar
 
 import msgspec
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -15,12 +15,25 @@ if TYPE_CHECKING:
     from mmserve.intake.pictures import Picture
 
 
+_MAX_FIELDS = 256
+
+T = TypeVar("T")
+
+
 def _whole(value: Any) -> Any:
     """Clients in languages with one number type write 50.0."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-Integer = Annotated[int, BeforeValidator(_whole)]
+def _few_biases(biases: Any) -> Any:
+    """`max_length` would be checked only after every entry."""
+    if isinstance(biases, dict) and len(biases) > MAX_LOGIT_BIASES:
+        raise ValueError(f"has {len(biases)} entries, but the limit is {MAX_LOGIT_BIASES}")
+    return biases
+
+
+ListOf = Annotated[list[T], Field(fail_fast=True)]
+"""A plain list reports every bad item, and a million errors take a gigabyte."""
 Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_whole)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64), BeforeValidator(_whole)]
 TopLogprobCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS), BeforeValidator(_whole)]
@@ -36,9 +49,11 @@ class Schema(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, data: Any) -> Any:
-        if isinstance(data, dict):
-            return {key: value for key, value in data.items() if value is not None}
-        return data
+        if not isinstance(data, dict):
+            return data
+        if len(data) > _MAX_FIELDS:
+            raise ValueError(f"has {len(data)} fields, but the limit is {_MAX_FIELDS}")
+        return {key: value for key, value in data.items() if value is not None}
 
 
 class SamplingFields(Schema):
@@ -52,15 +67,16 @@ class SamplingFields(Schema):
     repetition_penalty: Annotated[float, Field(gt=0)] = 1.0
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
-    logit_bias: Annotated[dict[str, Bias], Field(max_length=MAX_LOGIT_BIASES)] = {}
-    stop: str | list[str] = []
-    stop_token_ids: Annotated[list[int], Field(max_length=MAX_STOP_TOKENS // 2)] = []
+    logit_bias: Annotated[dict[str, Bias], BeforeValidator(_few_biases)] = {}
+    stop: str | ListOf[str] = []
+    stop_token_ids: Annotated[ListOf[int], Field(max_length=MAX_STOP_TOKENS // 2)] = []
     ignore_eos: bool = False
     skip_special_tokens: bool = True
 
 
 class ImageInput(NamedTuple):
     field: str
+    """Where it stands in the body, which tells it from the call's other images."""
     source: str
     detail: Detail = "auto"
 

@@ -1,19 +1,45 @@
 """From the string that a client sent to an image file's bytes."""
 
+import asyncio
 import binascii
 import re
+from hashlib import sha256
 
 import pybase64
 
 from mmserve.errors import InvalidRequest
+from mmserve.intake.draft import ImageInput
 
-_DATA_URL = re.compile(r"\s*data:([^,]{0,200}),", re.IGNORECASE)
-_OTHER_URL = re.compile(r"\s*[a-z][a-z0-9+.-]{0,20}://", re.IGNORECASE)
+_INLINE_LENGTH = 1 << 19  # up to here, the work is quicker than handing it to a thread and back
+_DATA_URL = re.compile(r"\s{0,20}data:([^,]{0,200}),", re.IGNORECASE)
+_OTHER_URL = re.compile(r"\s{0,20}[a-z][a-z0-9+.-]{0,20}://", re.IGNORECASE)
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _EXPECTED = "send the image itself, as base64 or a data URL"
 
 
-def read_media(source: str, field: str) -> bytes:
+class MediaReader:
+    """Serves one call. An image that all rows of a batch share is read once."""
+
+    def __init__(self) -> None:
+        self._files: dict[str, tuple[bytes, bytes]] = {}  # by field, which is quick to hash
+        self._one_thread = asyncio.Lock()
+
+    async def read(self, image: ImageInput) -> tuple[bytes, bytes]:
+        """The file's hash and its bytes."""
+        async with self._one_thread:
+            if image.field not in self._files:
+                is_short = len(image.source) <= _INLINE_LENGTH
+                file = _read(image) if is_short else await asyncio.to_thread(_read, image)
+                self._files[image.field] = file
+        return self._files[image.field]
+
+
+def _read(image: ImageInput) -> tuple[bytes, bytes]:
+    data = _decode(image.source, image.field)
+    return sha256(data).digest(), data
+
+
+def _decode(source: str, field: str) -> bytes:
     """The stated MIME type is ignored: the bytes say what they are."""
     if url := _DATA_URL.match(source):
         if not url[1].lower().rstrip().endswith("base64"):

@@ -2,6 +2,8 @@
 
 import logging
 from array import array
+from collections.abc import Iterator
+from itertools import accumulate
 from typing import NamedTuple
 
 from mmserve.errors import InvalidRequest
@@ -13,6 +15,8 @@ from mmserve.request import IMAGE_SLOT
 from mmserve_vision.layout import Layout
 
 Spans = tuple[tuple[int, int], ...]
+
+_SLICE = 1 << 15
 
 log = logging.getLogger(__name__)
 
@@ -46,10 +50,10 @@ class PromptBuilder:
         prompt, field = draft.prompt, draft.fields.prompt
         if not prompt:
             raise InvalidRequest(field, "must not be empty")
-        most = self._context * (1 if isinstance(prompt, list) else self._tokenizer.longest_token)
-        if (size := prompt_size(prompt)) > most:
-            unit = "tokens" if isinstance(prompt, list) else "characters"
-            raise InvalidRequest(field, f"{size} {unit} cannot fit a context of {self._context}")
+        if self._cannot_fit(prompt):
+            raise InvalidRequest(
+                field, f"is longer than the context's {self._context} tokens (--context-length)"
+            )
         if isinstance(prompt, Chat):
             prompt = self._template.render(prompt, field)
         if self._vision:
@@ -79,6 +83,19 @@ class PromptBuilder:
             raise InvalidRequest(draft.fields.prompt, "yields no token")
         self._check_ids(draft, set(ids) - {marker})
         return _fill_spans(draft, ids, marker, layouts)
+
+    def _cannot_fit(self, prompt: str | list[int] | Chat) -> bool:
+        """Spares a hopeless text its tokenising, which takes a hundred times its size in memory."""
+        if isinstance(prompt, list):
+            return len(prompt) > self._context
+        if is_longer(prompt, self._context * self._tokenizer.longest_token):
+            return True
+        if not is_longer(prompt, max(self._context, _SLICE)):
+            return False
+        text = "".join(_texts(prompt))
+        slices = (text[start : start + _SLICE] for start in range(0, len(text), _SLICE))
+        counts = accumulate(len(self._tokenizer.encode(each, False)) for each in slices)
+        return any(count > 2 * self._context for count in counts)  # a cut adds a few tokens
 
     def _expansion(self, layout: Layout) -> str:
         """The image's text, with one marker for each run of feature rows."""
@@ -114,15 +131,20 @@ class PromptBuilder:
 
 
 def out_of_range(id: object, vocab_size: int) -> str:
-    return f"token id {id} is outside the model's vocabulary, 0 to {vocab_size - 1}"
+    return f"token id {str(id)[:80]} is outside the model's vocabulary, 0 to {vocab_size - 1}"
 
 
-def prompt_size(prompt: str | list[int] | Chat) -> int:
-    if isinstance(prompt, Chat):
-        return sum(
-            len(part or "") + 1 for turn in prompt.turns for part in [*turn.parts, turn.name]
-        )
-    return len(prompt)
+def is_longer(prompt: str | list[int] | Chat, length: int) -> bool:
+    """In ids or characters. An empty part of a chat counts as one."""
+    if isinstance(prompt, list):
+        return len(prompt) > length
+    return any(total > length for total in accumulate(len(text) or 1 for text in _texts(prompt)))
+
+
+def _texts(prompt: str | Chat) -> Iterator[str]:
+    if isinstance(prompt, str):
+        return iter([prompt])
+    return (text or "" for turn in prompt.turns for text in (*turn.parts, turn.name))
 
 
 def _fill_spans(draft: Draft, ids: list[int], marker: int | None, layouts: list[Layout]) -> Prompt:

@@ -50,7 +50,7 @@ class ChatTemplate:
             return self._render(chat, self._takes_parts)
         except Exception as error:  # a template is a program, and may fail in any way
             raise InvalidRequest(
-                field, f"the model's chat template refuses them: {error}"
+                field, f"the model's chat template refuses them: {str(error)[:300]}"
             ) from error
 
     def _can_render(self, as_parts: bool) -> bool:

@@ -2,10 +2,11 @@
 
 import re
 import secrets
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, decoders
+from tokenizers import AddedToken
 from tokenizers import Tokenizer as Backend
 from transformers import AutoTokenizer
 
@@ -36,7 +37,8 @@ class Tokenizer:
             self.marker_id = self._backend.token_to_id(marker)
         self.special_ids = frozenset(map(self._backend.token_to_id, self._special_tokens()))
         self._literal = _LiteralEncoder(self._backend, self._special_tokens())
-        self._is_byte_level = isinstance(self._backend.decoder, decoders.ByteLevel)
+        self._letter = _encode(self._backend, "a", add_special_tokens=False)
+        self.token_bytes = cache(self._token_bytes)
 
     def escape(self, text: str) -> str:
         """Hides typed special tokens, so that `encode` reads them as ordinary characters."""
@@ -52,17 +54,20 @@ class Tokenizer:
     def decode(self, ids: list[int]) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=False))
 
-    def token_bytes(self, id: int) -> bytes:
-        """What one token adds to a text. It may be part of a character."""
-        token = self._backend.id_to_token(id) or ""
-        if self._is_byte_level and id not in self.special_ids and set(token) <= _BYTES.keys():
-            return bytes(_BYTES[character] for character in token)
-        if byte := _BYTE_TOKEN.fullmatch(token):
-            return bytes.fromhex(byte[1])
-        return token.replace("▁", " ").encode()
-
     def token_text(self, id: int) -> str:
         return self.token_bytes(id).decode(errors="replace")
+
+    def _token_bytes(self, id: int) -> bytes:
+        """What one token adds to a text. It may be part of a character."""
+        # It is decoded after a letter, since a text's first token would lose its leading space.
+        text = self.decode([*self._letter, id]).removeprefix(self.decode(self._letter))
+        if "\ufffd" in text:
+            token = self._backend.id_to_token(id)
+            if byte := _BYTE_TOKEN.fullmatch(token):
+                return bytes.fromhex(byte[1])
+            if set(token) <= _BYTES.keys():
+                return bytes(_BYTES[character] for character in token)
+        return text.encode()
 
     def _special_tokens(self) -> dict[str, Any]:
         added = self._backend.get_added_tokens_decoder().values()

@@ -1,70 +1,63 @@
 """Tokens to text, one at a time. Text that has been released is never taken back."""
 
+import codecs
 from collections.abc import Sequence
 
 from mmserve.intake.draft import TextRules
 from mmserve.intake.tokenizer import Tokenizer
 
-_REPLACEMENT = "\ufffd"
-_CONTEXT_TOKENS = 4
-_MAX_UNFINISHED_TOKENS = 32  # past this they are invalid bytes, not the start of a character
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class TextStream:
-    def __init__(self, tokenizer: Tokenizer, rules: TextRules, prompt: Sequence[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, rules: TextRules, prompt: Sequence[int] = ()) -> None:
         self._tokenizer, self._rules = tokenizer, rules
         self.text = ""
         """What may be shown so far."""
+        self._decoder = _Utf8Decoder(errors="replace")
         self._held = ""  # it may turn out to be the start of a stop string
-        self._unfinished: list[int] = []
-        # A token's text depends on those before it: the first one loses its leading space.
-        context = [id for id in prompt[-_CONTEXT_TOKENS:] if id >= 0]
-        while _REPLACEMENT in (text := tokenizer.decode(context)):
-            del context[0]
-        self._context, self._context_length = context, len(text)
+        # How much of each stop string the held text ends with. No search goes further back.
+        self._spelt = [0] * len(rules.stop)
 
     def add(self, token: int, may_stop: bool = True) -> str | None:
         """Returns the stop string that this token completed, if any."""
-        if self._rules.skip_special_tokens and token in self._tokenizer.special_ids:
-            return None
-        self._unfinished.append(token)
-        new = self._decode()
-        if not new.endswith(_REPLACEMENT) or len(self._unfinished) >= _MAX_UNFINISHED_TOKENS:
-            self._context, self._unfinished = self._unfinished, []
-            self._context_length = len(self._tokenizer.decode(self._context))
-            self._held += new
-            return self._release(may_stop)
-        # A token may complete a stop string and begin a character as well.
-        whole = self._held + new.rstrip(_REPLACEMENT)
-        if may_stop and any(stop in whole for stop in self._rules.stop):
-            self._held, self._unfinished = whole, []
-            return self._release(may_stop)
+        tokenizer, stops = self._tokenizer, self._rules.stop
+        if self._rules.skip_special_tokens and token in tokenizer.special_ids:
+            name = tokenizer.token_text(token)
+            return name if may_stop and name in stops else None
+        new = self._decoder.decode(tokenizer.token_bytes(token))
+        if stops:
+            return self._release(new, may_stop)
+        self.text += new
         return None
 
     def flush(self) -> None:
-        self.text += self._held + (self._decode() if self._unfinished else "")
-        self._held, self._unfinished = "", []
+        self.text += self._held + self._decoder.decode(b"", final=True)
+        self._held = ""
 
-    def _decode(self) -> str:
-        return self._tokenizer.decode(self._context + self._unfinished)[self._context_length :]
-
-    def _release(self, may_stop: bool) -> str | None:
-        held, stops = self._held, self._rules.stop
-        found = [(at + len(stop), at, stop) for stop in stops if (at := held.find(stop)) >= 0]
+    def _release(self, new: str, may_stop: bool) -> str | None:
+        text = self._held + new
+        searches = [
+            (stop, len(self._held) - spelt)
+            for stop, spelt in zip(self._rules.stop, self._spelt, strict=True)
+        ]
+        found = [(at + len(s), at, s) for s, start in searches if (at := text.find(s, start)) >= 0]
         if found and may_stop:
-            end, start, stop = min(found)
-            self.text += held[: end if self._rules.keep_stop else start]
+            end, at, stop = min(found)
+            self.text += text[: end if self._rules.keep_stop else at]
             self._held = ""
+            self._decoder.reset()  # the token may have begun a character as well
             return stop
-        safe = min((_partial_match(held, stop) for stop in stops), default=len(held))
-        self.text += held[:safe]
-        self._held = held[safe:]
+        self._spelt = [_spelt_at_end(text, stop, start) for stop, start in searches]
+        safe = len(text) - max(self._spelt)
+        self.text += text[:safe]
+        self._held = text[safe:]
         return None
 
 
-def _partial_match(text: str, stop: str) -> int:
-    """Where the text's tail starts to spell the stop string; its length if it does not."""
-    at = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+def _spelt_at_end(text: str, stop: str, start: int) -> int:
+    """The length of the longest tail of `text[start:]` that begins the stop string."""
+    at = text.find(stop[0], max(start, len(text) - len(stop) + 1))
     while at >= 0 and not stop.startswith(text[at:]):
         at = text.find(stop[0], at + 1)
-    return at if at >= 0 else len(text)
+    return len(text) - at if at >= 0 else 0
