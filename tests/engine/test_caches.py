@@ -73,7 +73,9 @@ def test_a_corrupt_prefix_is_dropped_and_its_reader_is_not_blamed():
     for page in rig.runner.kv.values():
         page[:] = [nan] * PAGE_SIZE
     assert rig.serve(request(SYSTEM, QUESTION)) == [0]
-    assert rig.serve(request(SYSTEM, QUESTION)) == [0]
+    steps = len(rig.runner.plans)
+    rig.serve(request(SYSTEM, QUESTION, new=1))
+    assert len(rig.runner.plans) == steps + 1  # no second try was needed
 
 
 def test_corrupt_features_are_encoded_again_and_their_readers_are_not_blamed():

@@ -1,6 +1,6 @@
 """Nobody waits for ever, and little work is done twice."""
 
-from itertools import count
+import pytest
 
 from tests.engine.device import HollowRunner
 from tests.engine.rig import TILE_BYTES, Rig, picture, request, text
@@ -24,10 +24,11 @@ def test_an_image_larger_than_the_staging_area_is_staged_alone():
     rig.serve(request(picture("a", tiles=4)), request(picture("b", tiles=4)))
 
 
-def test_small_requests_without_end_do_not_starve_a_large_one():
-    rig, names = Rig(pages=20, tiles=4), map(str, count())
+@pytest.mark.parametrize("room", [{"pages": 20}, {"tiles": 4}], ids=["pages", "tiles"])
+def test_small_requests_without_end_do_not_starve_a_large_one(room):
+    rig = Rig(**{"pages": 1000, "rows": 64} | room)
     for turn in range(100):
-        rig.submit(request(picture(next(names))))
+        rig.submit(request(picture(str(turn))))
         if turn == 10:
             large = rig.submit(request(text(200), picture("large", tiles=4)))
         rig.turn()
