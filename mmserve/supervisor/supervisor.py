@@ -29,6 +29,7 @@ from mmserve_vision.layout import Size
 
 _DECODE_TRIES = 2
 _LOGGED_SUSPECTS = 8
+_INQUEST_SECONDS = 3
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,7 @@ class Supervisor:
         self._ids = count(1)
         self._verdict, self._cause = Verdict(), ""
         self._deliveries: set[asyncio.Task[None]] = set()
+        self._inquest: asyncio.TimerHandle | None = None
 
     def start(self, orders: list[Order]) -> Call:
         for order in orders:
@@ -107,11 +109,10 @@ class Supervisor:
                     delivery = asyncio.create_task(self._deliver(digest))
                     self._deliveries.add(delivery)
                     delivery.add_done_callback(self._deliveries.discard)
-            case Retrying():
-                log.warning(
-                    "A step of %d request(s) failed (%s). It is retried in parts.",
-                    *(message.requests, message.cause),
-                )
+            case Retrying() if not self._inquest:
+                # An incident gets one entry, and the one that names a culprit says more.
+                loop = asyncio.get_running_loop()
+                self._inquest = loop.call_later(_INQUEST_SECONDS, self._close_inquest, message)
 
     def on_death(self, death: Death) -> None:
         self.worker, self.load = None, Load()
@@ -140,10 +141,21 @@ class Supervisor:
             if generation := self._live.get(failure.request):
                 error: RequestError = Unavailable(failure.cause)
                 if failure.convicted:
+                    self._close_inquest()
                     error = Convicted(
                         f"this request fails even when it runs alone: {failure.cause}"
                     )
                 self._fail_and_log(generation, error)
+
+    def _close_inquest(self, unexplained: Retrying | None = None) -> None:
+        if self._inquest:
+            self._inquest.cancel()
+            self._inquest = None
+        if unexplained:
+            log.warning(
+                "A step of %d request(s) failed and was split, with no culprit so far: %s",
+                *(unexplained.requests, unexplained.cause),
+            )
 
     def _convict(self, culprit: Generation) -> None:
         error = Convicted(f"this request crashed the engine twice, once alone: {self._cause}")

@@ -1,0 +1,128 @@
+"""The real supervisor and real engines in one process, on the fake device of the engine's tests."""
+
+import os
+from collections import Counter, deque
+from types import SimpleNamespace
+
+from mmserve.engine.engine import Engine
+from mmserve.engine.features import FeatureCache
+from mmserve.engine.pages import PagePool
+from mmserve.engine.scheduler import Capacity, Scheduler
+from mmserve.errors import Unavailable
+from mmserve.intake.draft import Order, TextRules
+from mmserve.ipc.messages import Progress, Submit
+from mmserve.ipc.recorder import Recorder
+from mmserve.supervisor.handles import Death
+from mmserve.supervisor.quarantine import Quarantine
+from mmserve.supervisor.supervisor import Supervisor
+from tests.engine.device import FakeRunner
+
+ROWS, PAGES = 8, 24
+
+
+class Crash(BaseException):
+    """No handler in the engine stops it."""
+
+
+class MortalRunner(FakeRunner):
+    """Like a GPU, it may run a step while the next is launched, and only then show its fault."""
+
+    def __init__(self, is_fatal, overlaps):
+        super().__init__(finishes_early=lambda: not overlaps)
+        self._is_fatal = is_fatal
+
+    def launch(self, plan):
+        launched = super().launch(plan)
+        if self._is_fatal(plan):
+            launched.wait = _crash
+        return launched
+
+
+class Simulation:
+    def __init__(self, overlaps=False, fatal_rows=ROWS + 1):
+        self._overlaps, self._fatal_rows = overlaps, fatal_rows
+        letters = SimpleNamespace(special_ids=(), token_bytes=lambda id: chr(id).encode())
+        self.supervisor = Supervisor(letters, None, Quarantine(3600))
+        self.fatal_positions = {}
+        """By a prompt: the position at which it kills the worker."""
+        self.deaths = 0
+        self.deaths_attended = Counter()
+        self._start_worker()
+
+    def submit(self, request, fatal_position=None, client_seed=None):
+        if fatal_position is not None:
+            self.fatal_positions[request.prompt] = fatal_position
+        order = Order("name", request, TextRules(), {}, client_seed)
+        return self.supervisor.start([order]).generations[0]
+
+    def leave(self, generation):
+        self.supervisor.fail([generation], Unavailable("the client left"))
+
+    def turn(self):
+        """One turn of the worker, which the front has yet to hear of. False if all is quiet."""
+        while self._to_worker:
+            message = self._to_worker.popleft()
+            if isinstance(message, Submit):
+                self._engine.submit(message)
+            else:
+                self._engine.abort(message.id)
+        try:
+            return self._engine.turn()
+        except Crash:
+            self.die(from_outside=False)
+            return True
+
+    def hear(self):
+        while self._to_front:
+            message = self._to_front.popleft()
+            if isinstance(message, Progress):
+                self._acknowledged = message.step
+            self.supervisor.on_message(message)
+
+    def run(self, turns):
+        """False if it came to rest sooner."""
+        for _ in range(turns):
+            busy = self.turn()
+            self.hear()
+            if not busy and not self._to_worker:
+                return False
+        return True
+
+    def finish(self):
+        assert not self.run(20_000), "it never rests"
+        assert not self.supervisor._live, "it rests while requests wait"
+        assert self.supervisor.load.pages_in_use == self.supervisor.load.running == 0
+
+    def die(self, from_outside):
+        self.hear()
+        self.deaths += 1
+        steps = self._recorder.steps_after(self._acknowledged)
+        self._recorder.close()
+        present = {member.request for step in steps for member in step}
+        self.deaths_attended.update(present or self.supervisor._live.keys())
+        self.supervisor.on_death(Death(self.deaths, "a fault", from_outside, steps))
+        self._start_worker()
+
+    def _start_worker(self):
+        descriptor = Recorder.allocate(ROWS)
+        self._recorder, self._acknowledged = Recorder(descriptor), 0
+        os.close(descriptor)
+        self._to_worker, self._to_front = deque(), deque()
+        capacity = Capacity(ROWS, step_tokens=24, chunk_tokens=24, tile_cost=1)
+        scheduler = Scheduler(capacity, PagePool(PAGES), FeatureCache(1, 1, 1))
+        if batch_cap := self.supervisor.activation().batch_cap:
+            scheduler.batch_cap.lower(batch_cap, 3600)
+        runner = MortalRunner(self._is_fatal, self._overlaps)
+        self._engine = Engine(scheduler, runner, self._recorder, self._to_front.append)
+        worker = SimpleNamespace(channel=SimpleNamespace(send=self._to_worker.append))
+        self.supervisor.on_active(worker, None)
+
+    def _is_fatal(self, plan):
+        return len(plan.chunks) >= self._fatal_rows or any(
+            chunk.start <= self.fatal_positions.get(chunk.sequence.request.prompt, -1) < chunk.end
+            for chunk in plan.chunks
+        )
+
+
+def _crash():
+    raise Crash

@@ -1,0 +1,59 @@
+import time
+
+import pytest
+
+from mmserve.intake.draft import Order, TextRules
+from mmserve.supervisor.quarantine import MAX_ENTRIES, Quarantine
+from tests.engine.rig import picture, request, text
+
+
+def order(prompt=5, image="cat", name="name", client_seed=None, stop=(), **sampling):
+    made = request(text(prompt), picture(image), **sampling)
+    return Order(name, made, TextRules(stop), {}, client_seed)
+
+
+def holding(*orders, seconds=3600):
+    quarantine = Quarantine(seconds)
+    for each in orders:
+        quarantine.add(each)
+    return quarantine
+
+
+def test_a_retry_is_known_whatever_its_name_and_the_seed_that_the_server_draws():
+    quarantine = holding(order(seed=1, logit_bias={1: 2.0, 3: 4.0}))
+    assert order(name="retry", seed=2, logit_bias={3: 4.0, 1: 2.0}) in quarantine
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"prompt": 6},
+        {"image": "dog"},
+        {"client_seed": 1},
+        {"temperature": 0.5},
+        {"logit_bias": {1: 2.0}},
+        {"new": 9},
+        {"stop": ("x",)},
+    ],
+    ids=lambda change: next(iter(change)),
+)
+def test_a_request_that_differs_in_anything_its_client_chose_is_let_in(change):
+    assert order(**change) not in holding(order())
+
+
+def test_an_entry_expires():
+    quarantine = holding(order(), seconds=0.05)
+    time.sleep(0.06)
+    assert order() not in quarantine
+    assert len(quarantine) == 0
+
+
+def test_the_oldest_entries_make_room():
+    orders = [order(client_seed=seed) for seed in range(MAX_ENTRIES + 1)]
+    quarantine = holding(*orders)
+    assert len(quarantine) == MAX_ENTRIES
+    assert [each in quarantine for each in (orders[0], orders[1], orders[-1])] == [
+        False,
+        True,
+        True,
+    ]
