@@ -17,9 +17,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = No
 
 
 def rms_norm_torch(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
-    rows = (x if residual is None else residual.add_(x)).float()
-    inverse_rms = rows.square().mean(-1, keepdim=True).add_(eps).rsqrt_()
-    return (rows * inverse_rms).to(x.dtype).mul_(weight)
+    rows = x if residual is None else residual.add_(x)
+    return torch.rms_norm(rows, weight.shape, None, eps).mul_(weight)
 
 
 def rms_norm_triton(

@@ -1,5 +1,8 @@
 """Rotary position embedding, fused with the write to the KV cache."""
 
+from dataclasses import dataclass
+from functools import lru_cache
+
 import torch
 import triton
 import triton.language as tl
@@ -10,55 +13,65 @@ from mmserve_kernels.device import block_size
 _HEADS_PER_PROGRAM = 16
 
 
-def rope_and_store(
-    qkv: Tensor, positions: Tensor, cos_sin: Tensor, slots: Tensor, keys: Tensor, values: Tensor
-) -> Tensor:
+@dataclass(frozen=True, eq=False)
+class Places:
+    """Where each token is in its sequence and in the cache. Make one for each step."""
+
+    positions: Tensor
+    cos_sin: Tensor
+    """A row for each position: its cosines, and then its sines."""
+    slots: Tensor
+    """page * page_size + offset. A negative slot is padding, and writes nothing."""
+
+
+def rope_and_store(qkv: Tensor, places: Places, keys: Tensor, values: Tensor) -> Tensor:
     """Rotate the queries in place and return them, a [tokens, heads, head_size] view of `qkv`.
 
-    Rotated keys, and values, go to the [pages, kv_heads, page_size, head_size] caches at
-    slot = page * page_size + offset. A negative slot is padding, and writes nothing.
-
-    Element i of a head pairs with element i + head_size / 2. A row of `cos_sin` holds a position's
-    cosines and then its sines; as in transformers, the rotation is computed in the model's dtype.
+    Rotated keys, and values, go to the [pages, kv_heads, page_size, head_size] caches. Element i of
+    a head pairs with element i + head_size / 2. As in transformers, the rotation is computed in the
+    model's dtype.
     """
     implementation = rope_and_store_triton if qkv.is_cuda else rope_and_store_torch
-    return implementation(qkv, positions, cos_sin, slots, keys, values)
+    return implementation(qkv, places, keys, values)
 
 
-def rope_and_store_torch(
-    qkv: Tensor, positions: Tensor, cos_sin: Tensor, slots: Tensor, keys: Tensor, values: Tensor
-) -> Tensor:
+def rope_and_store_torch(qkv: Tensor, places: Places, keys: Tensor, values: Tensor) -> Tensor:
     _, kv_heads, page_size, head_size = keys.shape
-    heads = qkv.unflatten(1, (-1, head_size))
-    q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
+    cos, signed_sin, stored, slots = _look_up(places, qkv.dtype, kv_heads, page_size)
+    heads = qkv.view(len(qkv), -1, head_size)
+    turning = heads[:, :-kv_heads]
+    crossed = turning.roll(head_size // 2, -1).mul_(signed_sin)
+    turning.mul_(cos).add_(crossed)
 
-    cos, sin = cos_sin.index_select(0, positions).to(qkv.dtype)[:, None].chunk(2, dim=-1)
-    first, second = heads[:, :-kv_heads].chunk(2, dim=-1)
-    rotated = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
-    q.copy_(rotated[:, :-kv_heads])
-    k = rotated[:, -kv_heads:]
-
-    is_stored = slots >= 0
-    if not is_stored.all():
-        slots, k, v = slots[is_stored], k[is_stored], v[is_stored]
-    pages, offsets = slots // page_size, slots % page_size
-    keys[pages, :, offsets] = k
-    values[pages, :, offsets] = v
+    q, k, v = heads.split_with_sizes([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+    if stored is not None:
+        k, v = k[stored], v[stored]
+    keys.index_put_(slots, k)
+    values.index_put_(slots, v)
     return q
 
 
-def rope_and_store_triton(
-    qkv: Tensor, positions: Tensor, cos_sin: Tensor, slots: Tensor, keys: Tensor, values: Tensor
-) -> Tensor:
+@lru_cache(maxsize=1)  # all layers of a step share it, and on a CPU small operations add up
+def _look_up(
+    places: Places, dtype: torch.dtype, kv_heads: int, page_size: int
+) -> tuple[Tensor, Tensor, Tensor | None, tuple[Tensor, ...]]:
+    cos, sin = places.cos_sin.index_select(0, places.positions).to(dtype)[:, None].chunk(2, dim=-1)
+    stored = places.slots >= 0
+    slots = places.slots[stored, None].long()
+    indices = slots // page_size, torch.arange(kv_heads, device=slots.device), slots % page_size
+    return cos.tile(2), torch.cat([-sin, sin], -1), None if stored.all() else stored, indices
+
+
+def rope_and_store_triton(qkv: Tensor, places: Places, keys: Tensor, values: Tensor) -> Tensor:
     _, kv_heads, page_size, head_size = keys.shape
     tokens, heads = qkv.shape[0], qkv.shape[1] // head_size
     query_heads = heads - 2 * kv_heads
     _rope_and_store_kernel[(tokens, (heads + _HEADS_PER_PROGRAM - 1) // _HEADS_PER_PROGRAM)](
         qkv,
         qkv.stride(0),
-        positions,
-        cos_sin,
-        slots,
+        places.positions,
+        places.cos_sin,
+        places.slots,
         keys,
         values,
         QUERY_HEADS=query_heads,

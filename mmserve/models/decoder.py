@@ -4,13 +4,16 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear
 
 from mmserve.models.spec import DecoderSpec
 from mmserve_kernels.activation import gated_activation
 from mmserve_kernels.attention import AttentionBatch, paged_attention
+from mmserve_kernels.linear import linear
 from mmserve_kernels.norm import rms_norm
-from mmserve_kernels.rope import rope_and_store
+from mmserve_kernels.rope import Places, rope_and_store
+
+Cache = tuple[Tensor, Tensor]
+"""One layer's keys and values."""
 
 
 class Tokens(NamedTuple):
@@ -18,8 +21,7 @@ class Tokens(NamedTuple):
 
     residual: Tensor
     attended: Tensor
-    positions: Tensor
-    slots: Tensor
+    places: Places
     attention: AttentionBatch
 
 
@@ -61,14 +63,14 @@ class Layer(nn.Module):
         self.gate_up = Projection(hidden, {"mlp.gate_proj": mlp, "mlp.up_proj": mlp}, spec.mlp_bias)
         self.down = Projection(mlp, {"mlp.down_proj": hidden}, spec.mlp_bias)
 
-    def attend(self, update: Tensor | None, tokens: Tokens, cos_sin: Tensor, cache: Tensor) -> None:
+    def attend(self, update: Tensor | None, tokens: Tokens, cache: Cache) -> None:
         """Adds the previous layer's update to the residual, and fills `tokens.attended`."""
         if update is None:
             x = rms_norm(tokens.residual, self.attention_norm, self.spec.norm_eps)
         else:
             x = rms_norm(update, self.attention_norm, self.spec.norm_eps, tokens.residual)
-        keys, values = cache.unbind()
-        queries = rope_and_store(self.qkv(x), tokens.positions, cos_sin, tokens.slots, keys, values)
+        keys, values = cache
+        queries = rope_and_store(self.qkv(x), tokens.places, keys, values)
         scale = self.spec.head_size**-0.5
         paged_attention(
             queries, keys, values, tokens.attention, scale, self.window, tokens.attended
@@ -100,17 +102,18 @@ class Decoder(nn.Module):
         self.norm = _weight(spec.hidden_size)
         self.head = None if spec.tied_embeddings else _weight(spec.vocab_size, spec.hidden_size)
 
-    def forward(self, tokens: Tokens, cos_sin: Tensor, caches: list[Tensor]) -> None:
+    def forward(self, tokens: Tokens, caches: list[Cache]) -> None:
         update = None
         for layer, cache in zip(self.layers, caches, strict=True):
-            layer.attend(update, tokens, cos_sin, cache)
+            layer.attend(update, tokens, cache)
             if layer is not self.layers[-1]:
                 update = layer.feed_forward(tokens.attended, tokens.residual)
 
     def logits(self, attended: Tensor, residual: Tensor, out: Tensor) -> Tensor:
         update = self.layers[-1].feed_forward(attended, residual)
         x = rms_norm(update, self.norm, self.spec.norm_eps, residual)
-        return torch.mm(x, (self.embedding if self.head is None else self.head).T, out=out)
+        head = self.embedding if self.head is None else self.head
+        return torch.mm(x, head.T, out=out) if x.is_cuda else out.copy_(linear(x, head))
 
     def rotation_table(self, length: int) -> Tensor:
         """Each position's cosines and sines."""

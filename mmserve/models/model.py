@@ -22,6 +22,11 @@ class Model(nn.Module):
             self.tower = build_tower(spec.vision) if spec.vision else None
         self.requires_grad_(False)
 
+    def layers(self) -> list[nn.Module]:
+        """A module of each layer, in the tower and the decoder, that every pass calls."""
+        tower_layers = self.tower.encoder.layers if self.tower else ()
+        return [*tower_layers, *(layer.qkv for layer in self.decoder.layers)]
+
     def weight_bytes(self, dtype: torch.dtype) -> int:
         return sum(size for _, _, size in self._blocks(dtype))
 

@@ -22,6 +22,7 @@ from mmserve.runner.outcome import PendingOutcome
 from mmserve.runner.store import Store
 from mmserve.runner.transfer import to_device
 from mmserve_kernels.embedding import embed
+from mmserve_kernels.rope import Places
 from mmserve_kernels.sampling import ROW_WORDS, sample
 
 
@@ -128,11 +129,10 @@ class ModelRunner:
         tokens = Tokens(
             self._residual[:n],
             self._attended[:n],
-            sections.positions[:n],
-            sections.slots[:n],
+            Places(sections.positions[:n], self._cos_sin, sections.slots[:n]),
             self._inputs.attention(shape),
         )
-        self._decoder(tokens, self._cos_sin, self._store.caches)
+        self._decoder(tokens, self._store.caches)
 
     def _prepare_draws(self, chunks: list[Chunk], outcome: PendingOutcome) -> None:
         first_token = 0

@@ -34,7 +34,7 @@ class Store:
             part.view(dtype)[: prod(shape)].view(shape)
             for part, (shape, dtype) in zip(parts, pools, strict=True)
         )
-        self.caches = list(kv.unbind())
+        self.caches = [(keys, values) for keys, values in kv]
 
     @classmethod
     def load(cls, boot: Boot, channel: Channel) -> "Store":

@@ -1,6 +1,7 @@
 """Brings decoded pixels from shared memory to the device, beside the running step."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 
 import torch
@@ -10,7 +11,8 @@ from mmserve.runner.encoder import Picture
 from mmserve.runner.shared_memory import map_host
 from mmserve_vision.layout import Size
 
-_CHUNK_BYTES = 8 << 20
+_CHUNK_BYTES = 4 << 20
+_LANES = 4  # one thread reads shared memory at about 3 GB/s, which is 12 ms for a phone's photo
 
 
 class Uploader:
@@ -20,7 +22,8 @@ class Uploader:
         self._device = device
         if device.type == "cuda":
             self._steps, self._copies = torch.cuda.current_stream(), torch.cuda.Stream()
-            self._pinned = torch.empty(_CHUNK_BYTES, dtype=torch.uint8, pin_memory=True)
+            self._pinned = torch.empty(_LANES, _CHUNK_BYTES, dtype=torch.uint8, pin_memory=True)
+            self._threads = ThreadPoolExecutor(_LANES)
 
     def upload(self, descriptor: int, size: Size) -> Picture:
         width, height = size
@@ -33,9 +36,21 @@ class Uploader:
     def _copy(self, descriptor: int, size: int) -> Tensor:
         with torch.cuda.stream(self._copies):
             pixels = torch.empty(size, dtype=torch.uint8, device=self._device)
-            for offset in range(0, size, _CHUNK_BYTES):
-                part = self._pinned[: size - offset]
-                os.preadv(descriptor, [part.numpy().data], offset)
-                pixels[offset : offset + len(part)].copy_(part)
+        if size <= _CHUNK_BYTES:
+            self._copy_lane(descriptor, pixels, 0)
+        else:
+            lanes = [
+                self._threads.submit(self._copy_lane, descriptor, pixels, n) for n in range(_LANES)
+            ]
+            wait(lanes)  # all of them, even if one fails: the descriptor is about to be closed
+            for lane in lanes:
+                lane.result()
         pixels.record_stream(self._steps)
         return pixels
+
+    def _copy_lane(self, descriptor: int, pixels: Tensor, lane: int) -> None:
+        with torch.cuda.stream(self._copies):
+            for offset in range(lane * _CHUNK_BYTES, len(pixels), _LANES * _CHUNK_BYTES):
+                part = self._pinned[lane, : len(pixels) - offset]
+                os.preadv(descriptor, [part.numpy().data], offset)
+                pixels[offset : offset + len(part)].copy_(part)

@@ -69,8 +69,8 @@ class Worker:
         self._next_capture = 0.0
         if device.type == "cpu":
             # A step can take minutes there. It is slow, not hung, as long as layers finish.
-            for module in self._store.model.modules():
-                module.register_forward_hook(lambda *_: self._recorder.beat())
+            for layer in self._store.model.layers():
+                layer.register_forward_hook(lambda *_: self._recorder.beat())
 
         self._scheduler = _build_scheduler(self._store, not boot.settings.disable_radix_cache)
         self._engine = Engine(self._scheduler, self._runner, self._recorder, channel.send)

@@ -18,7 +18,7 @@ from mmserve_kernels.activation import gated_activation_triton
 from mmserve_kernels.attention import AttentionBatch, paged_attention_triton
 from mmserve_kernels.embedding import embed_triton
 from mmserve_kernels.norm import rms_norm_triton
-from mmserve_kernels.rope import rope_and_store_triton
+from mmserve_kernels.rope import Places, rope_and_store_triton
 
 GPUS = {90: device.DeviceLimits(132, 227 * 1024), 86: device.DeviceLimits(84, 99 * 1024)}
 
@@ -59,7 +59,9 @@ def launch_layer(tokens, query_heads, kv_heads, head_size, dtype, window=None, *
     embed_triton(indices, torch.empty(8, width, dtype=dtype), hidden, indices, hidden)
     rms_norm_triton(hidden, hidden[0], 1e-5, hidden)
     gated_activation_triton(hidden, "silu")
-    q = rope_and_store_triton(qkv, indices, torch.empty(8, head_size), indices, cache, cache)
+    q = rope_and_store_triton(
+        qkv, Places(indices, torch.empty(8, head_size), indices), cache, cache
+    )
     batch = AttentionBatch(entries, entries, packed[:2], indices)
     paged_attention_triton(q, cache, cache, batch, 0.1, window, hidden.view(q.shape), **shapes)
 

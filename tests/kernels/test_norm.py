@@ -26,4 +26,4 @@ def test_twin_normalises_the_updated_residual():
     total = x + residual
     out = rms_norm_torch(x, weight, 0.1, residual)
     assert_identical(residual, total)
-    torch.testing.assert_close(out, torch.nn.functional.rms_norm(total, [96], weight, 0.1))
+    torch.testing.assert_close(out, total * (total.square().mean(1, True) + 0.1) ** -0.5 * weight)

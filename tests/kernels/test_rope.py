@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from mmserve_kernels.rope import rope_and_store_torch, rope_and_store_triton
+from mmserve_kernels.rope import Places, rope_and_store_torch, rope_and_store_triton
 from tests.kernels.precision import DEVICE, assert_identical, every_dtype, int32, normal
 
 POSITIONS = [0, 7, 49, 3]
@@ -12,7 +12,7 @@ def run(rope_and_store, qkv, angles, kv_heads):
     caches = qkv.new_full((2, 3, kv_heads, 16, 2 * angles.shape[1]), torch.nan)
     cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1)
     qkv = qkv.clone()
-    q = rope_and_store(qkv, int32(POSITIONS), cos_sin, int32(SLOTS), *caches)
+    q = rope_and_store(qkv, Places(int32(POSITIONS), cos_sin, int32(SLOTS)), *caches)
     assert q.data_ptr() == qkv.data_ptr()
     return q, *caches
 
