@@ -35,7 +35,7 @@ class Generation:
         """The worker deaths that it was present at, and that nobody has been convicted of."""
         self.alone_until = 0
         self._call = call
-        self._stream = TextStream(tokenizer, order.text_rules, self.prompt)
+        self._stream = TextStream(tokenizer, order.text_rules)
 
     @property
     def text(self) -> str:
