@@ -1,7 +1,6 @@
 """Tokens to text, one at a time. Text that has been released is never taken back."""
 
 import codecs
-from collections.abc import Sequence
 
 from mmserve.intake.draft import TextRules
 from mmserve.intake.tokenizer import Tokenizer
@@ -10,7 +9,7 @@ _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class TextStream:
-    def __init__(self, tokenizer: Tokenizer, rules: TextRules, prompt: Sequence[int] = ()) -> None:
+    def __init__(self, tokenizer: Tokenizer, rules: TextRules) -> None:
         self._tokenizer, self._rules = tokenizer, rules
         self.text = ""
         """What may be shown so far."""

@@ -1,0 +1,59 @@
+import openai
+import pytest
+from tokenizers import Tokenizer
+
+from tests.api.traffic import POISON, STRICT_LIMITS, Bystander, serve_tiny
+from tests.checkpoints import Oracle
+
+
+@pytest.fixture(scope="package")
+def model(checkpoint):
+    return checkpoint("llava-next")
+
+
+@pytest.fixture(scope="package")
+def tokenizer(model):
+    return Tokenizer.from_file(str(model / "tokenizer.json"))
+
+
+@pytest.fixture(scope="package")
+def oracle(model):
+    return Oracle(model)
+
+
+def _unharmed(model, *flags):
+    with serve_tiny(model, *flags) as server:
+        yield server
+        assert server.info()["engine_restarts"] == 0
+        assert "Traceback" not in server.log
+
+
+@pytest.fixture(scope="package")
+def server(model):
+    """Every limit is at its default."""
+    yield from _unharmed(model, "--max-total-tokens=16384")
+
+
+@pytest.fixture(scope="package")
+def strict(model, tokenizer):
+    """Its limits are low, and the text POISON makes it fail."""
+    limits = (f"--{flag}={value}" for flag, value in STRICT_LIMITS.items())
+    yield from _unharmed(model, *limits, f"--inject-fault=nan:{tokenizer.token_to_id(POISON)}")
+
+
+@pytest.fixture
+def bystander(request):
+    """Healthy requests run throughout the test, on the server that it uses."""
+    name = "strict" if "strict" in request.fixturenames else "server"
+    with Bystander(request.getfixturevalue(name)) as bystander:
+        yield bystander
+
+
+@pytest.fixture
+def sdk(request):
+    """The official client, which here also checks each reply against its own types."""
+    url = request.getfixturevalue("strict" if "strict" in request.fixturenames else "server").url
+    with openai.OpenAI(
+        base_url=f"{url}/v1", api_key="unused", max_retries=0, _strict_response_validation=True
+    ) as client:
+        yield client
