@@ -18,7 +18,8 @@ _BUSY_CLIENT = 0.8
 
 
 def print_report(title: str, results: Sequence[Result]) -> None:
-    console = Console(highlight=False, markup=False)
+    # Wider than any row: in a narrow terminal, Rich would cut digits off.
+    console = Console(highlight=False, markup=False, width=200)
     console.print(_table(title, results))
     for result in results:
         for remark in _remarks(result):
@@ -26,9 +27,11 @@ def print_report(title: str, results: Sequence[Result]) -> None:
 
 
 def _table(title: str, results: Sequence[Result]) -> Table:
-    table = Table("Workload", title=Text(title), box=box.SIMPLE_HEAD, collapse_padding=True)
+    table = Table(
+        "Workload", title=Text(title), box=box.SIMPLE_HEAD, collapse_padding=True, pad_edge=False
+    )
     for heading in _HEADINGS:
-        table.add_column(heading, justify="right", no_wrap=True)
+        table.add_column(heading, justify="right")
     for result in results:
         figures = (
             result.requests_per_second,

@@ -47,7 +47,7 @@ def build_page(backend: Backend) -> gr.Blocks:
     with gr.Blocks(
         title="mmserve", analytics_enabled=False, delete_cache=(_UPLOAD_SECONDS, _UPLOAD_SECONDS)
     ) as page:
-        gr.HTML(_header(backend), padding=False)
+        gr.HTML(_header(backend), elem_id="header")
         with gr.Row():
             with gr.Column():
                 picture = gr.Image(
@@ -66,7 +66,7 @@ def build_page(backend: Backend) -> gr.Blocks:
                 answer = gr.Textbox(
                     label="Answer", lines=9, interactive=False, buttons=["copy"], elem_id="answer"
                 )
-                status = gr.HTML(padding=False, elem_id="status")
+                status = gr.HTML(elem_id="status")
         gr.Examples(
             [[str(SAMPLES / name), text] for name, text in _EXAMPLES.items()],
             [picture, question],
@@ -107,7 +107,7 @@ def _options(backend: Backend) -> list[gr.components.Component]:
 def _header(backend: Backend) -> str:
     facts = filter(None, (backend.model, backend.device))
     tags = "".join(f"<span>{escape(fact)}</span>" for fact in facts)
-    return f"<header><h1>mmserve</h1><p>Ask about a picture</p><div>{tags}</div></header>"
+    return f'<div id="title"><h1>mmserve</h1><p>Ask about a picture</p>{tags}</div>'
 
 
 def _render(answer: Answer) -> tuple[str, str]:
