@@ -4,7 +4,7 @@ import time
 import uuid
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from mmserve.api import wire
 from mmserve.api.body import refuse_unsupported, validate
@@ -25,6 +25,7 @@ from mmserve.intake.draft import (
 from mmserve.service import Service
 from mmserve.supervisor.journal import Generation
 
+_MAX_PARTS = 32768
 _UNSUPPORTED = (
     *("tools", "functions", "audio", "web_search_options", "structured_outputs", "guided_json"),
     *("guided_regex", "guided_choice", "guided_grammar", "regex", "ebnf", "bad_words", "lora_path"),
@@ -60,7 +61,7 @@ Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
 
 class ChatMessage(Schema):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | Annotated[ListOf[Part], Field(max_length=4096)]
+    content: str | ListOf[Part]
     name: str | None = None
     tool_calls: Annotated[list[Any], Field(max_length=0)] | None = None
 
@@ -74,9 +75,19 @@ class ResponseFormat(Schema):
     type: Literal["text"]
 
 
+def _few_parts(messages: Any) -> Any:
+    """Counted first, since a million would take seconds to validate."""
+    if isinstance(messages, list):
+        contents = (each.get("content") for each in messages if isinstance(each, dict))
+        parts = sum(len(content) for content in contents if isinstance(content, list))
+        if len(messages) + parts > _MAX_PARTS:
+            raise ValueError(f"has over {_MAX_PARTS} messages and parts")
+    return messages
+
+
 class ChatRequest(SamplingFields):
     model: str | None = None
-    messages: Annotated[ListOf[ChatMessage], Field(min_length=1, max_length=16384)]
+    messages: Annotated[ListOf[ChatMessage], Field(min_length=1), BeforeValidator(_few_parts)]
     max_completion_tokens: Count | None = None
     max_tokens: Count | None = None
     min_tokens: Count = 0

@@ -86,6 +86,7 @@ class Door:
         )
         lease.take(size=draft.sampling.n * _journal_bytes(request, max_tokens))
         pictures = {digest: picture for digest, (picture, _) in zip(digests, loaded, strict=True)}
+        lease.callback(pictures.clear)  # or the files would wait for a full garbage collection
         rules = TextRules(_stops(draft), draft.keep_stop, draft.sampling.skip_special_tokens)
         orders = []
         for choice in range(draft.sampling.n):
@@ -154,6 +155,7 @@ class Door:
             size = await self._pictures.measure(picture, name)
             return picture, self._spec.vision.layout(size, image.detail)
         except (Undecodable, ValueError) as error:
+            error.__traceback__ = None  # it is in a cycle with the decoder's job, and holds images
             raise InvalidRequest(image.field, str(error)) from None
 
     def _fit(self, draft: Draft, prompt: Prompt, layouts: list[Layout], cache_tokens: int) -> int:

@@ -2,7 +2,7 @@ import openai
 import pytest
 from tokenizers import Tokenizer
 
-from tests.api.traffic import POISON, STRICT_LIMITS, Bystander, serve_tiny
+from tests.api.traffic import POISON_ID, STRICT_LIMITS, Bystander, serve_tiny
 from tests.checkpoints import Oracle
 
 
@@ -35,10 +35,10 @@ def server(model):
 
 
 @pytest.fixture(scope="package")
-def strict(model, tokenizer):
+def strict(model):
     """Its limits are low, and the text POISON makes it fail."""
     limits = (f"--{flag}={value}" for flag, value in STRICT_LIMITS.items())
-    yield from _unharmed(model, *limits, f"--inject-fault=nan:{tokenizer.token_to_id(POISON)}")
+    yield from _unharmed(model, *limits, f"--inject-fault=nan:{POISON_ID}")
 
 
 @pytest.fixture

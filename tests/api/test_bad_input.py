@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from tests.api.traffic import CHAT, IMAGE, assert_refused, chat_body, image_part, send
+from tests.api.traffic import CHAT, IMAGE, POISON_ID, assert_refused, chat_body, image_part, send
 from tests.checkpoints import CONTEXT, SPARE_ROWS
 from tests.servers import generate_body
 
@@ -168,8 +168,11 @@ def test_a_row_without_a_token_is_never_sampled(server):
 
 
 def test_preemption_changes_neither_seeded_draws_nor_an_emitted_marker(strict):
-    no_poison = {str(ord("~") - 33): -100}
-    fields = {"logit_bias": {str(MARKER): 100} | no_poison, "temperature": 1, "sampling_seed": 1}
+    fields = {
+        "logit_bias": {str(MARKER): 100, str(POISON_ID): -100},
+        "temperature": 1,
+        "sampling_seed": 1,
+    }
     fields["repetition_penalty"] = 1000  # so the marker comes first, and only once
     texts = [f"{row}<image>" + "x" * 420 for row in range(2)]
     options = {"sampling": fields | {"max_new_tokens": 90}, "image_data": IMAGE}

@@ -1,10 +1,24 @@
 """Chat completions and the routes that describe the server, through the official SDK."""
 
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
 import openai
 import pytest
 
 from mmserve import __version__
-from tests.api.traffic import POISON, assert_refused, chat_body, forcing, image_part, user
+from tests.api.traffic import (
+    LATE_POISON,
+    POISON,
+    assert_refused,
+    chat_body,
+    forcing,
+    image_part,
+    user,
+)
 from tests.checkpoints import CONTEXT, picture
 
 
@@ -151,8 +165,8 @@ def test_errors_are_typed(sdk, strict, stream):
         sdk.embeddings.create(model="tiny", input="Hi")
 
 
-def test_a_failure_in_a_stream_raises(sdk, strict, tokenizer, bystander):
-    stream = ask(sdk, "x", stream=True, **forced(tokenizer, f"AB{POISON}C"))
+def test_a_failure_in_a_stream_raises(sdk, strict, bystander):
+    stream = ask(sdk, "x", stream=True, max_tokens=500, **LATE_POISON)
     with pytest.raises(openai.APIError, match="alone"):
         list(stream)
 
@@ -184,3 +198,14 @@ def test_the_routes_that_describe_the_server(sdk, server, model):
 def test_a_wrong_route_or_method_gets_an_error_of_the_usual_form(server):
     assert_refused(server.http.get("/nowhere", headers={"host": "["}), None, "/nowhere", status=404)
     assert_refused(server.http.get("/generate"), None, "GET", status=405)
+
+
+@pytest.mark.parametrize(("language", "program"), [("python", sys.executable), ("sh", "sh")])
+def test_the_manuals_examples_run(server, language, program):
+    root = Path(__file__).parents[2]
+    (example,) = re.findall(rf"```{language}\n(.*?)```", (root / "docs/api.md").read_text(), re.S)
+    example = example.replace("http://127.0.0.1:30000", server.url)
+    output = subprocess.check_output(
+        [program, "-c", example], cwd=root, env=os.environ | {"no_proxy": "*"}
+    )
+    assert output and b'"error"' not in output

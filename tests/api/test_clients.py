@@ -1,16 +1,27 @@
 """Clients that leave, stall or come all at once."""
 
 import json
-from contextlib import ExitStack
+import resource
+from contextlib import ExitStack, contextmanager
 
 import openai
+import psutil
 import pytest
 
 from mmserve.settings import MIB
-from tests.api.traffic import CHAT, IMAGE, assert_refused, chat_body, connect, head, send
+from tests.api.traffic import CHAT, IMAGE, NO_POISON, assert_refused, chat_body, connect, head, send
 from tests.servers import generate_body
 
-NO_POISON = {"logit_bias": {str(ord("~") - 33): -100}}
+
+@contextmanager
+def paused(server):
+    """While the worker is stopped, no request can finish."""
+    worker = psutil.Process(server.info()["engine_pids"][0])
+    worker.suspend()
+    try:
+        yield
+    finally:
+        worker.resume()
 
 
 def endless(path, stream, text="Hi", tokens=900):
@@ -36,17 +47,15 @@ class TestLeaving:
         assert pages_seen_until_idle(strict) < 40, "it ran on towards its 57 pages"
 
     def test_in_prefill(self, strict, bystander, path, stream):
-        with send(strict, endless(path, stream, f"{path}{stream}" + "x" * 800, 100), path):
+        with send(strict, endless(path, stream, f"{path}{stream}" + "x" * 700, 250), path):
             strict.wait_for(lambda info: info["kv_pages_in_use"] >= 8)
 
     def test_while_queued(self, strict, path, stream):
-        with send(strict, generate_body(["a"] * 3, sampling=NO_POISON | {"max_new_tokens": 300})):
-            strict.wait_for(lambda info: info["running_requests"] == 3)
+        with send(strict, endless("/generate", False, ["a"] * 6)):
+            strict.wait_for(lambda info: info["running_requests"])
             with send(strict, endless(path, stream), path):
-                strict.wait_for(lambda info: info["waiting_requests"] == 1)
-            strict.wait_for(
-                lambda info: (info["live_requests"], info["waiting_requests"]) == (3, 0)
-            )
+                strict.wait_for(lambda info: info["live_requests"] == 7)
+            strict.wait_for(lambda info: info["live_requests"] == 6)
         strict.assert_everything_came_back()
 
 
@@ -74,10 +83,8 @@ def test_a_client_that_stops_reading_is_dropped(strict, bystander):
 
 
 def test_past_the_count_of_requests_comes_a_429(strict, sdk):
-    rows = generate_body(["a"] * 6, sampling=NO_POISON | {"max_new_tokens": 300})
-    with ExitStack() as held:
-        for _ in range(2):
-            held.enter_context(send(strict, rows))
+    rows = generate_body(["a"] * 6, sampling=NO_POISON)
+    with paused(strict), send(strict, rows), send(strict, rows):
         strict.wait_for(lambda info: info["live_requests"] == 12)
         with pytest.raises(openai.RateLimitError, match="--max-queued-requests") as refusal:
             sdk.chat.completions.create(**chat_body(stream=True))
@@ -108,9 +115,12 @@ def test_past_the_bytes_comes_a_429_or_a_400_if_it_could_never_fit(strict):
 def test_the_defaults_admit_4000_long_prompts_at_once(server):
     """They are as long as those that once ran a server out of memory. Then they leave."""
     body = generate_body(input_ids=[7] * 1024, sampling={"max_new_tokens": 1024})
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     with ExitStack() as held:
-        for _ in range(4000):
-            held.enter_context(send(server, body))
-        info = server.wait_for(lambda i: i["running_requests"] + i["waiting_requests"] >= 4000)
-        assert info["live_requests"] == 4000
+        with paused(server):
+            for _ in range(4000):
+                held.enter_context(send(server, body))
+            server.wait_for(lambda info: info["live_requests"] == 4000)
+        server.wait_for(lambda info: info["running_requests"] + info["waiting_requests"] == 4000)
     server.assert_everything_came_back()

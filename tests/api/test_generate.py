@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.api.traffic import IMAGE, POISON, assert_refused, forcing
+from tests.api.traffic import IMAGE, LATE_POISON, POISON, assert_refused, forcing
 from tests.checkpoints import picture
 from tests.servers import GREEDY, data_url, generate_body
 
@@ -181,8 +181,8 @@ def test_a_failure_before_the_first_token_has_its_own_status(strict, bystander, 
     assert_refused(strict.post(generate_body(POISON, stream=stream)), None, status=422)
 
 
-def test_a_failure_in_a_stream_is_an_event_and_then_a_clean_end(strict, tokenizer, bystander):
-    ids = tokenizer.encode(f"AB{POISON}", add_special_tokens=False).ids
-    *chunks, last = strict.events(generate_body("x", sampling=forcing(ids)))
-    assert chunks[0]["text"].startswith("A")
+def test_a_failure_in_a_stream_is_an_event_and_then_a_clean_end(strict, bystander):
+    sampling = LATE_POISON | {"max_new_tokens": 500}
+    *chunks, last = strict.events(generate_body("x", sampling=sampling))
+    assert chunks[-1]["text"].startswith("!")
     assert (last["error"]["code"], last["error"]["retryable"]) == (422, False)

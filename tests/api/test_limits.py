@@ -130,6 +130,7 @@ EXCESSES = {
     "pixels": ("image_data", lambda: brief("<image>", image_data=png_claiming(60_000, 60_000))),
     "text": ("text", lambda: brief("word " * 2_000_000)),
     "chat": ("messages", lambda: chat_body("<s>" * 3_000_000)),
+    "parts": ("messages", lambda: chat_body(*[""] * (MANY // 5))),
     "ids": ("input_ids", lambda: brief(None, input_ids=[1] * MANY)),
     "rows": ("sampling_params", lambda: brief(["a"], sampling_params=[{}] * MANY)),
     "images": ("image_data", lambda: brief(["a"], image_data=[[""] * MANY])),

@@ -5,7 +5,6 @@ import json
 import os
 import socket
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -16,6 +15,10 @@ from tests.servers import data_url, generate_body, serve
 CHAT = "/v1/chat/completions"
 IMAGE = data_url(picture(90, 60))
 POISON = "~"
+POISON_ID = ord(POISON) - ord("!")
+NO_POISON = {"logit_bias": {str(POISON_ID): -100}}
+# The answer is some 200 times "!", whose lead shrinks each time, and then the poison.
+LATE_POISON = {"logit_bias": {"0": 100, str(POISON_ID): 40}, "frequency_penalty": 0.3}
 STRICT_LIMITS = {
     "max-body-bytes": 200_000,
     "max-json-depth": 8,
@@ -37,7 +40,7 @@ STRICT_LIMITS = {
 
 def serve_tiny(model, *flags):
     """A second thread would only spin, on a core that the front and the tests need."""
-    flags = ("--served-model-name=tiny", "--image-decoders=2", *flags)
+    flags = ("--served-model-name=tiny", "--image-decoders=2", "--watchdog-timeout=600", *flags)
     return serve(model, *flags, env=os.environ | {"OMP_NUM_THREADS": "1"})
 
 
@@ -104,7 +107,6 @@ class Bystander:
     def __init__(self, server):
         self._server, self._leaving = server, threading.Event()
         self._expected = self._undisturbed(server)
-        self.longest_pause = 0.0
 
     def __enter__(self):
         self._pool = ThreadPoolExecutor(1)
@@ -119,21 +121,15 @@ class Bystander:
 
     def _run(self):
         while True:
-            is_last, since = self._leaving.is_set(), time.monotonic()
-            for event in self._server.events(self._body()):
-                self.longest_pause = max(self.longest_pause, time.monotonic() - since)
-                ids, since = event["output_ids"], time.monotonic()
-            assert ids == self._expected
+            is_last = self._leaving.is_set()
+            *_, last = self._server.events(self._body())
+            assert last["output_ids"] == self._expected
             if is_last:
                 return
 
     @staticmethod
     def _body():
-        sampling = {
-            "temperature": 1,
-            "sampling_seed": 5,
-            "logit_bias": {str(ord(POISON) - 33): -100},
-        }
+        sampling = NO_POISON | {"temperature": 1, "sampling_seed": 5}
         return generate_body("<image>A bystander", sampling=sampling, image_data=IMAGE)
 
     @staticmethod
