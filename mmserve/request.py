@@ -33,7 +33,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
 
 class Image(Struct, frozen=True, array_like=True):
     digest: bytes
-    """Covers the file's bytes and the layout."""
+    """Covers the file's bytes, the layout, and the adapter if that changes its features."""
     layout: Layout
     spans: tuple[tuple[int, int], ...]
     """Offset and length of each run of prompt positions that its feature rows fill, in order."""
@@ -52,6 +52,8 @@ class Request(Struct, frozen=True, kw_only=True):
     """Token ids, packed as int32."""
     sampling: Sampling
     images: tuple[Image, ...] = ()
+    adapter: bytes = b""
+    """The digest of its content, if there is one."""
     top_logprobs: int = 0
     score_from: int | None = None
     """The first prompt position whose logprob is wanted; at least 1."""

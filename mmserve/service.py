@@ -6,6 +6,7 @@ from typing import Literal
 
 from mmserve.engine.pages import PAGE_SIZE
 from mmserve.errors import InvalidRequest, RequestError, StartupError, Unavailable
+from mmserve.intake.adapters import Adapters
 from mmserve.intake.checkpoint import Checkpoint
 from mmserve.intake.decoders import DecoderPool
 from mmserve.intake.door import Door
@@ -33,8 +34,14 @@ class Service:
         self.settings, self.checkpoint, self.crew = settings, checkpoint, crew
         self.decoders, self.quota = DecoderPool(settings), Quota(settings)
         pictures = Pictures(self.decoders)
+        self.adapters = Adapters(settings, checkpoint.spec)
         self._door = Door(
-            settings, checkpoint.spec, checkpoint.prompts, pictures, checkpoint.eos_ids
+            settings,
+            checkpoint.spec,
+            checkpoint.prompts,
+            pictures,
+            self.adapters,
+            checkpoint.eos_ids,
         )
         quarantine = Quarantine(settings.quarantine_seconds)
         self.supervisor = Supervisor(checkpoint.tokenizer, pictures, quarantine)
@@ -58,7 +65,7 @@ class Service:
         try:
             if self.checkpoint.spec.vision:
                 self.decoders.start()
-            await self.crew.run(self.checkpoint.spec, self.supervisor, on_loading)
+            await self.crew.run(await self.adapters.start(), self.supervisor, on_loading)
         except StartupError as error:
             reason = str(error)
             raise

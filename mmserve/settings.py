@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 MIB = 1 << 20
+MAX_LORA_RANK = 256
 
 
 def _flag(description: str, *aliases: str, **bounds: Any) -> Meta:
@@ -53,6 +54,22 @@ class Settings(Struct, frozen=True, kw_only=True):
     image_decoders: Annotated[int, _flag("processes that decode images", ge=1)] | None = None
     disable_radix_cache: Annotated[bool, _flag("reuse no prefix", "--disable-radix")] = False
     disable_cuda_graph: Annotated[bool, _flag("launch every kernel from Python")] = False
+
+    # Adapters
+    lora_paths: Annotated[
+        tuple[str, ...], _flag("LoRA adapters, each a folder or a hub name: PATH or NAME=PATH")
+    ] = ()
+    lora_dir: Annotated[str, _flag("lets clients load the adapters in this folder")] | None = None
+    max_loras_per_batch: Annotated[
+        int, _flag("adapters on the device at once", "--max-device-loras", ge=1, le=256)
+    ] = 8
+    max_lora_rank: (
+        Annotated[
+            int, _flag("the largest rank; by default that of the adapters", ge=1, le=MAX_LORA_RANK)
+        ]
+        | None
+    ) = None
+    max_loaded_loras: Annotated[int, _flag("adapters in host memory", ge=1)] = 256
 
     # Recovery
     no_standby: Annotated[bool, _flag("keep no spare worker; a new one loads the weights")] = False

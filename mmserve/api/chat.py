@@ -28,7 +28,7 @@ from mmserve.supervisor.journal import Generation
 _MAX_PARTS = 32768
 _UNSUPPORTED = (
     *("tools", "functions", "audio", "web_search_options", "structured_outputs", "guided_json"),
-    *("guided_regex", "guided_choice", "guided_grammar", "regex", "ebnf", "bad_words", "lora_path"),
+    *("guided_regex", "guided_choice", "guided_grammar", "regex", "ebnf", "bad_words"),
     *("allowed_token_ids", "prompt_logprobs", "chat_template", "chat_template_kwargs", "echo"),
     *("continue_final_message", "mm_processor_kwargs", "cache_salt", "use_beam_search"),
     *("truncate_prompt_tokens", "return_token_ids", "custom_logit_processor"),
@@ -87,6 +87,7 @@ def _few_parts(messages: Any) -> Any:
 
 class ChatRequest(SamplingFields):
     model: str | None = None
+    lora_path: str | None = None
     messages: Annotated[ListOf[ChatMessage], Field(min_length=1), BeforeValidator(_few_parts)]
     max_completion_tokens: Count | None = None
     max_tokens: Count | None = None
@@ -110,16 +111,15 @@ class ChatCompletion:
         refuse_unsupported(data, _UNSUPPORTED)
         given = {key: value for key, value in data.items() if value is not None}
         self._body = body = validate(ChatRequest, service.checkpoint.suggested_sampling | given)
-        model = service.settings.model_name
-        if body.model and body.model.startswith(f"{model}:"):
-            raise InvalidRequest("model", "names an adapter, and this server has none")
+        adapter = body.lora_path or _named_adapter(body.model, service)
+        model = adapter or service.settings.model_name
         if body.top_logprobs and not body.logprobs:
             raise InvalidRequest("top_logprobs", "needs logprobs to be true")
         self._tokenizer = service.checkpoint.tokenizer
         name = f"chatcmpl-{uuid.uuid4().hex}"
         self._header = {"id": name, "created": int(time.time()), "model": model}
         self._sent: dict[int, tuple[int, int]] = {}  # characters and tokens, by choice
-        self.drafts, self.stream = [_draft(name, body)], body.stream
+        self.drafts, self.stream = [_draft(name, body, adapter)], body.stream
         body.messages = []
 
     async def reply(self, generations: list[Generation]) -> Any:
@@ -172,7 +172,20 @@ class ChatCompletion:
         }
 
 
-def _draft(name: str, body: ChatRequest) -> Draft:
+def _named_adapter(model: str | None, service: Service) -> str | None:
+    """With no adapters, any name means the base model. With some, a misspelt one must not."""
+    base, adapters = service.settings.model_name, service.adapters
+    if not model or model == base:
+        return None
+    if any(adapter.name == model for adapter in adapters):
+        return model
+    for prefix in (f"{base}:", "base:"):
+        if model.startswith(prefix):
+            return model.removeprefix(prefix)
+    return model if adapters.are_enabled else None
+
+
+def _draft(name: str, body: ChatRequest, adapter: str | None) -> Draft:
     turns, images = [], []
     for index, message in enumerate(body.messages):
         content = message.content
@@ -194,9 +207,11 @@ def _draft(name: str, body: ChatRequest) -> Draft:
             images="messages",
             max_tokens="max_tokens" if legacy else "max_completion_tokens",
             min_tokens="min_tokens",
+            adapter="lora_path" if body.lora_path else "model",
         ),
         prompt=Chat(turns, body.add_generation_prompt),
         images=images,
+        adapter=adapter,
         sampling=body,
         max_tokens=body.max_tokens if legacy else body.max_completion_tokens,
         min_tokens=body.min_tokens,

@@ -30,7 +30,7 @@ from mmserve.supervisor.journal import Generation
 
 _DEFAULT_MAX_NEW_TOKENS = 128
 _UNSUPPORTED = (
-    *("input_embeds", "video_data", "audio_data", "lora_path", "token_ids_logprob", "cache_salt"),
+    *("input_embeds", "video_data", "audio_data", "token_ids_logprob", "cache_salt"),
     *("extra_key", "return_hidden_states", "session_params", "custom_logit_processor"),
     "return_prompt_token_ids",
 )
@@ -73,6 +73,7 @@ class GenerateRequest(Schema):
     sampling_params: SamplingParams | ListOf[SamplingParams] = SamplingParams()
     stream: bool = False
     rid: Name | ListOf[Name] | None = None
+    lora_path: str | ListOf[str | None] | None = None
     return_logprob: bool | ListOf[bool] = False
     logprob_start_len: Position | ListOf[Position] = -1
     top_logprobs_num: TopLogprobCount | ListOf[TopLogprobCount] = 0
@@ -94,6 +95,7 @@ class Generate:
         self._wants_logprobs = self._per_row("return_logprob", body.return_logprob)
         self._starts = self._per_row("logprob_start_len", body.logprob_start_len)
         self._top_counts = self._per_row("top_logprobs_num", body.top_logprobs_num)
+        self._adapters = self._per_row("lora_path", body.lora_path)
         rows = zip(prompts, self._names(), self._images(), strict=True)
         self.drafts = [self._draft(index, *row) for index, row in enumerate(rows)]
         self.stream = body.stream
@@ -153,9 +155,11 @@ class Generate:
                 max_tokens=f"{prefix}max_new_tokens",
                 min_tokens=f"{prefix}min_new_tokens",
                 sampling_prefix=prefix,
+                adapter="lora_path" + f"[{row}]" * isinstance(self._body.lora_path, list),
             ),
             prompt=prompt,
             images=images,
+            adapter=self._adapters[row] or None,
             sampling=params,
             max_tokens=params.max_new_tokens,
             default_max_tokens=_DEFAULT_MAX_NEW_TOKENS,
@@ -237,8 +241,6 @@ def _refuse_long_lists(data: dict[str, Any], settings: Settings) -> None:
 
 
 def _refuse_unsupported(data: dict[str, Any]) -> None:
-    if isinstance(paths := data.get("lora_path"), list) and not any(paths):
-        del data["lora_path"]
     refuse_unsupported(data, _UNSUPPORTED)
     all_params = data.get("sampling_params")
     for params in all_params if isinstance(all_params, list) else [all_params]:

@@ -51,7 +51,11 @@ def status_routes(service: Service) -> APIRouter:
             "root": service.settings.model_path,
             "max_model_len": service.checkpoint.spec.context_length,
         }
-        return wire.json_response({"object": "list", "data": [model]})
+        adapters = [
+            model | {"id": adapter.name, "root": adapter.path, "parent": model["id"]}
+            for adapter in service.adapters
+        ]
+        return wire.json_response({"object": "list", "data": [model, *adapters]})
 
     @router.get("/model_info")
     @router.get("/get_model_info", deprecated=True)

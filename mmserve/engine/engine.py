@@ -8,6 +8,7 @@ import logging
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+from mmserve.engine.adapters import AdapterSlots
 from mmserve.engine.pages import PAGE_SIZE, pages_for
 from mmserve.engine.plan import NOT_FINITE, Chunk, Launched, Outcome, Plan, Runner
 from mmserve.engine.scheduler import Scheduler
@@ -42,9 +43,12 @@ class Engine:
         runner: Runner,
         recorder: Recorder,
         send: Callable[[Message], None],
+        adapter_slots: int = 0,
     ) -> None:
         self._scheduler, self._runner, self._recorder = scheduler, runner, recorder
         self._send = send
+        self.adapters = AdapterSlots(adapter_slots)
+        """Start its loads only between turns: by then no step reads what a slot held before."""
         self._sequences: dict[int, Sequence] = {}
         self._in_flight: _InFlight | None = None
         self._launched = 0
@@ -58,16 +62,20 @@ class Engine:
             self._news.failures.append(Failure(sequence.id, False, cause))
             return
         self._sequences[sequence.id] = sequence
-        self._scheduler.add(sequence)
-        if message.alone_until:
-            self._scheduler.put_on_trial([(sequence, message.alone_until)])
+        sequence.trial_until = message.alone_until
+        if sequence.request.adapter:
+            self.adapters.add(sequence)
+        else:
+            self._schedule(sequence)
 
     def abort(self, id: int) -> None:
-        if sequence := self._sequences.pop(id, None):
+        if (sequence := self._sequences.pop(id, None)) and not self.adapters.remove(sequence):
             self._scheduler.remove(sequence)
 
     def turn(self) -> bool:
         """Does one step's work. False if there is none until a message arrives."""
+        for sequence in self.adapters.admit():
+            self._schedule(sequence)
         if self._scheduler.suspects:
             self._settle()  # a trial proves nothing if another step overlaps it
         plan = self._scheduler.plan()
@@ -82,6 +90,11 @@ class Engine:
                 self._report(self._launched)
             return False
         return True
+
+    def _schedule(self, sequence: Sequence) -> None:
+        self._scheduler.add(sequence)
+        if sequence.trial_until:
+            self._scheduler.put_on_trial([(sequence, sequence.trial_until)])
 
     def _launch(self, plan: Plan) -> None:
         self._launched += 1
@@ -202,7 +215,7 @@ class Engine:
         scheduler = self._scheduler
         return Load(
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
+            waiting=len(scheduler.waiting) + self.adapters.waiting,
             pages_in_use=scheduler.pages.size - scheduler.pages.free,
             feature_tiles_in_use=scheduler.features.tiles_in_use,
             preemptions=scheduler.preemptions,

@@ -28,6 +28,7 @@ class Encode(NamedTuple):
     features: Features
     start: int
     end: int
+    adapter_slot: int = 0
 
 
 @dataclass(slots=True)

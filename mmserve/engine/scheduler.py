@@ -268,10 +268,10 @@ class Scheduler:
                 # One tile may overdraw the budget, or a costly tower would never get its turn.
                 affordable = max((budget - plan.cost) // tile_cost, not plan.encodes)
                 if tiles := min(len(features.slots) - features.encoded, affordable):
+                    first, features.encoded = features.encoded, features.encoded + tiles
                     plan.encodes.append(
-                        Encode(features, features.encoded, features.encoded + tiles)
+                        Encode(features, first, first + tiles, sequence.adapter_slot)
                     )
-                    features.encoded += tiles
                     plan.cost += tiles * tile_cost
                     through = image.end
             if features and features.complete:

@@ -29,6 +29,7 @@ class Sequence:
         self.computed = 0
         """Positions whose KV is written, or will be by a step in flight."""
         self.row = SCRATCH_ROW
+        self.adapter_slot = 0
         self.pages = array("i")
         self.published_pages = 0
         self.features: dict[int, Features] = {}
@@ -52,11 +53,11 @@ class Sequence:
         return 0 if self.cold else (wanted - 1) // PAGE_SIZE
 
     def page_key(self, index: int) -> bytes:
-        """Names all tokens and images up to the end of this page."""
+        """Names the adapter, and all tokens and images up to the end of this page."""
         keys = self._page_keys
         while len(keys) <= index:
             start = len(keys) * PAGE_SIZE
-            key = sha256(keys[-1] if keys else bytes(32))
+            key = sha256(keys[-1] if keys else self.request.adapter or bytes(32))
             key.update(self.tokens[start : start + PAGE_SIZE])
             for image in self.request.images:
                 if start <= image.start < start + PAGE_SIZE:

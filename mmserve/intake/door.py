@@ -10,6 +10,7 @@ from typing import TypeVar
 import msgspec
 
 from mmserve.errors import InvalidRequest, OverLimit
+from mmserve.intake.adapters import Adapters
 from mmserve.intake.decoders import Undecodable
 from mmserve.intake.draft import Draft, ImageInput, Order, TextRules
 from mmserve.intake.media import MediaReader
@@ -37,10 +38,11 @@ class Door:
         spec: ModelSpec,
         prompts: PromptBuilder,
         pictures: Pictures,
+        adapters: Adapters,
         eos_ids: frozenset[int],
     ) -> None:
         self._settings, self._spec, self._eos_ids = settings, spec, eos_ids
-        self._prompts, self._pictures = prompts, pictures
+        self._prompts, self._pictures, self._adapters = prompts, pictures, adapters
         self._seeds = random.Random(settings.random_seed)
 
     async def admit(self, drafts: list[Draft], lease: Lease, cache_tokens: int) -> list[Order]:
@@ -63,6 +65,9 @@ class Door:
         self, draft: Draft, seed: int, lease: Lease, media: MediaReader, cache_tokens: int
     ) -> list[Order]:
         sampling = self._read_sampling(draft)
+        adapter = None
+        if draft.adapter is not None:
+            adapter = self._adapters.hold(draft.adapter, draft.fields.adapter, lease)
         is_short = not is_longer(draft.prompt, _INLINE_PROMPT)
         prepared = await _run(is_short, partial(self._prompts.prepare, draft))
         loaded = await _in_parallel(
@@ -72,8 +77,9 @@ class Door:
         prompt = await _run(is_short, partial(self._prompts.build, draft, prepared, layouts))
         max_tokens = self._fit(draft, prompt, layouts, cache_tokens)
 
+        tower = adapter.packed.digest if adapter and adapter.packed.sees_images else b""
         digests = [
-            sha256(picture.content_hash + msgspec.msgpack.encode(layout)).digest()
+            sha256(picture.content_hash + msgspec.msgpack.encode((layout, tower))).digest()
             for picture, layout in loaded
         ]
         scored = draft.score_from is not None and draft.score_from < len(prompt.ids)
@@ -81,6 +87,7 @@ class Door:
             prompt=prompt.ids.tobytes(),
             sampling=sampling,
             images=tuple(map(Image, digests, layouts, prompt.spans)),
+            adapter=adapter.packed.digest if adapter else b"",
             top_logprobs=draft.top_logprobs,
             score_from=draft.score_from if scored else None,
         )
@@ -94,7 +101,7 @@ class Door:
                 sampling, max_new_tokens=max_tokens, seed=_choice_seed(seed, choice)
             )
             own_request = msgspec.structs.replace(request, sampling=own)
-            orders.append(Order(draft.name, own_request, rules, pictures, draft.seed))
+            orders.append(Order(draft.name, own_request, rules, pictures, draft.seed, adapter))
         return orders
 
     def _check_limits(self, draft: Draft) -> None:

@@ -12,6 +12,7 @@ from mmserve.request import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS,
 from mmserve_vision.layout import Detail
 
 if TYPE_CHECKING:
+    from mmserve.intake.adapters import Adapter
     from mmserve.intake.pictures import Picture
 
 
@@ -101,6 +102,7 @@ class FieldNames(NamedTuple):
     max_tokens: str
     min_tokens: str
     sampling_prefix: str = ""
+    adapter: str = ""
 
 
 @dataclass(kw_only=True)
@@ -110,6 +112,7 @@ class Draft:
     fields: FieldNames
     prompt: str | list[int] | Chat
     images: list[ImageInput] = field(default_factory=list)
+    adapter: str | None = None
     sampling: SamplingFields
     max_tokens: int | None
     """None is as many as fit."""
@@ -137,6 +140,7 @@ class Order:
     pictures: "dict[bytes, Picture]"
     """By the digests in the request."""
     client_seed: int | None
+    adapter: "Adapter | None" = None
 
     @cached_property
     def fingerprint(self) -> bytes:

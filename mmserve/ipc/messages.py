@@ -1,10 +1,10 @@
-"""Every record that passes between the front and the keeper or an engine worker."""
+"""Every record that passes between the front and the keeper, a worker or the adapters' reader."""
 
 from typing import Literal
 
 from msgspec import Struct
 
-from mmserve.models.spec import ModelSpec
+from mmserve.models.spec import ModelSpec, PackedAdapter
 from mmserve.request import Request
 from mmserve.settings import Settings
 from mmserve_vision.layout import Size
@@ -114,6 +114,16 @@ class Pixels(Message):
     size: Size
 
 
+class AddAdapter(Message):
+    """Comes with the descriptor of a memfd that holds its values, before any request names it."""
+
+    adapter: PackedAdapter
+
+
+class DropAdapter(Message):
+    digest: bytes
+
+
 TopLogprobs = list[tuple[int, float]]
 
 
@@ -169,6 +179,22 @@ class Retrying(Message):
     requests: int
 
 
-ToWorker = Boot | Activate | Submit | Abort | Pixels
+# Reading adapters
+
+
+class ReadAdapter(Message):
+    path: str
+    spec: ModelSpec
+    max_rank: int
+
+
+class AdapterRead(Message):
+    """Comes with the descriptor of the values, unless it is a refusal."""
+
+    packed: PackedAdapter | None = None
+    refusal: str | None = None
+
+
+ToWorker = Boot | Activate | Submit | Abort | Pixels | AddAdapter | DropAdapter
 FromWorker = Loading | Ready | Warm | Active | Fatal | NeedPixels | Progress | Retrying
 FromKeeper = Loading | Stored | Fatal

@@ -9,6 +9,7 @@ from mmserve.models.spec import DecoderSpec
 from mmserve_kernels.activation import gated_activation
 from mmserve_kernels.attention import AttentionBatch, paged_attention
 from mmserve_kernels.linear import linear
+from mmserve_kernels.lora import Adapters, Sites, adapt
 from mmserve_kernels.norm import rms_norm
 from mmserve_kernels.rope import Places, rope_and_store
 
@@ -23,6 +24,7 @@ class Tokens(NamedTuple):
     attended: Tensor
     places: Places
     attention: AttentionBatch
+    adapters: Adapters | None
 
 
 def _weight(*shape: int) -> nn.Parameter:
@@ -32,14 +34,19 @@ def _weight(*shape: int) -> nn.Parameter:
 class Projection(nn.Module):
     """One matrix product for one or more of a checkpoint's linear layers, by name and width."""
 
+    sites: Sites
+
     def __init__(self, inputs: int, parts: dict[str, int], bias: bool) -> None:
         super().__init__()
-        self.parts = parts
+        self.inputs, self.parts = inputs, parts
         self.weight = _weight(sum(parts.values()), inputs)
         self.bias = _weight(sum(parts.values())) if bias else None
 
-    def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
+    def forward(self, x: Tensor, adapters: Adapters | None) -> Tensor:
+        y = linear(x, self.weight, self.bias)
+        if adapters:
+            adapt(x, y, self.sites, adapters)
+        return y
 
     def checkpoint_views(self) -> dict[str, Tensor]:
         return {
@@ -70,22 +77,28 @@ class Layer(nn.Module):
         else:
             x = rms_norm(update, self.attention_norm, self.spec.norm_eps, tokens.residual)
         keys, values = cache
-        queries = rope_and_store(self.qkv(x), tokens.places, keys, values)
+        queries = rope_and_store(self.qkv(x, tokens.adapters), tokens.places, keys, values)
         scale = self.spec.head_size**-0.5
         paged_attention(
             queries, keys, values, tokens.attention, scale, self.window, tokens.attended
         )
 
-    def feed_forward(self, attended: Tensor, residual: Tensor) -> Tensor:
-        x = rms_norm(self.output(attended.flatten(1)), self.mlp_norm, self.spec.norm_eps, residual)
-        return self.down(gated_activation(self.gate_up(x), self.spec.activation))
+    def feed_forward(self, attended: Tensor, residual: Tensor, adapters: Adapters | None) -> Tensor:
+        update = self.output(attended.flatten(1), adapters)
+        x = rms_norm(update, self.mlp_norm, self.spec.norm_eps, residual)
+        return self.down(
+            gated_activation(self.gate_up(x, adapters), self.spec.activation), adapters
+        )
+
+    def projections(self) -> tuple[Projection, ...]:
+        return self.qkv, self.output, self.gate_up, self.down
 
     def checkpoint_views(self) -> dict[str, Tensor]:
         views: dict[str, Tensor] = {
             "input_layernorm.weight": self.attention_norm,
             "post_attention_layernorm.weight": self.mlp_norm,
         }
-        for projection in (self.qkv, self.output, self.gate_up, self.down):
+        for projection in self.projections():
             views |= projection.checkpoint_views()
         return views
 
@@ -107,13 +120,25 @@ class Decoder(nn.Module):
         for layer, cache in zip(self.layers, caches, strict=True):
             layer.attend(update, tokens, cache)
             if layer is not self.layers[-1]:
-                update = layer.feed_forward(tokens.attended, tokens.residual)
+                update = layer.feed_forward(tokens.attended, tokens.residual, tokens.adapters)
 
-    def logits(self, attended: Tensor, residual: Tensor, out: Tensor) -> Tensor:
-        update = self.layers[-1].feed_forward(attended, residual)
+    def logits(
+        self, attended: Tensor, residual: Tensor, adapters: Adapters | None, out: Tensor
+    ) -> Tensor:
+        update = self.layers[-1].feed_forward(attended, residual, adapters)
         x = rms_norm(update, self.norm, self.spec.norm_eps, residual)
         head = self.embedding if self.head is None else self.head
         return torch.mm(x, head.T, out=out) if x.is_cuda else out.copy_(linear(x, head))
+
+    def linears(self) -> dict[Projection, dict[str, int]]:
+        """Each projection's parts, by their full names."""
+        return {
+            projection: {
+                f"layers.{index}.{part}": width for part, width in projection.parts.items()
+            }
+            for index, layer in enumerate(self.layers)
+            for projection in layer.projections()
+        }
 
     def rotation_table(self, length: int) -> Tensor:
         """Each position's cosines and sines."""

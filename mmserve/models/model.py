@@ -1,15 +1,30 @@
 """A decoder and a tower, with all their weights in one block of memory."""
 
+import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from mmserve.models.decoder import Decoder
+from mmserve.models.decoder import Decoder, Projection
 from mmserve.models.spec import ModelSpec
+from mmserve_kernels.lora import Sites
 from mmserve_vision.towers import build_tower
+from mmserve_vision.towers.layers import Linear
 
 _ALIGNMENT = 256
+_DECODER_PREFIX = re.compile(r"^(model\.|language_model\.|text_model\.)+")
+
+
+class Site(NamedTuple):
+    """One of the checkpoint's linear layers, as a place where an adapter may act."""
+
+    row: int
+    inputs: int
+    outputs: int
+    has_bias: bool
+    is_replaceable: bool
 
 
 class Model(nn.Module):
@@ -21,6 +36,19 @@ class Model(nn.Module):
             self.decoder = Decoder(spec.decoder)
             self.tower = build_tower(spec.vision) if spec.vision else None
         self.requires_grad_(False)
+        self.sites: dict[str, Site] = {}
+        """By canonical name, in the order of their rows in the adapters' table."""
+        for projection, parts in self.decoder.linears().items():
+            self._add_sites(projection, parts)
+        self.first_tower_site = len(self.sites)
+        if self.tower:
+            for linear, names in self.tower.linears().items():
+                parts = dict.fromkeys(names, len(linear.weight) // len(names))
+                self._add_sites(linear, parts, linear in self.tower.projector_linears())
+
+    def canonical_name(self, saved: str) -> str:
+        """One name for a tensor or layer, whichever release of transformers saved it."""
+        return _DECODER_PREFIX.sub("", self.tower.canonical_name(saved) if self.tower else saved)
 
     def layers(self) -> list[nn.Module]:
         """A module of each layer, in the tower and the decoder, that every pass calls."""
@@ -36,6 +64,16 @@ class Model(nn.Module):
             weights[name] = memory[offset : offset + size].view(dtype)[: shape.numel()].view(shape)
             offset += size
         self.load_state_dict(weights, assign=True)
+
+    def _add_sites(
+        self, layer: Projection | Linear, parts: dict[str, int], is_replaceable: bool = False
+    ) -> None:
+        layer.sites = Sites(len(self.sites), tuple(parts.values()))
+        for name, outputs in parts.items():
+            has_bias = layer.bias is not None
+            self.sites[name] = Site(
+                len(self.sites), layer.inputs, outputs, has_bias, is_replaceable
+            )
 
     def _blocks(self, dtype: torch.dtype) -> Iterator[tuple[str, torch.Size, int]]:
         for name, weight in self.named_parameters():

@@ -50,3 +50,24 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     """Empty for dummy weights."""
     spare_rows: tuple[int, ...] = ()
     """Embedding rows that the tokenizer has no token for. They are never sampled."""
+    adapter_slots: int = 0
+    adapter_rank: int = 0
+
+
+class Block(Struct, frozen=True, array_like=True):
+    """Where in an adapter's values one layer's are."""
+
+    site: int
+    offset: int
+    rank: int = 0
+    """0 if they are the layer's whole weight and bias, and not LoRA's factors."""
+    scale: float = 0.0
+
+
+class PackedAdapter(Struct, frozen=True):
+    """Describes a flat array of values, which a slot on the device holds just as it is."""
+
+    digest: bytes
+    dtype: str
+    blocks: tuple[Block, ...]
+    sees_images: bool

@@ -1,6 +1,5 @@
 """Filling a model's weights. Every tensor of a checkpoint is used, known to be idle, or refused."""
 
-import re
 from collections.abc import Callable, Iterator
 
 import torch
@@ -10,7 +9,6 @@ from torch import Tensor
 from mmserve.errors import StartupError
 from mmserve.models.model import Model
 
-_DECODER_PREFIX = re.compile(r"^(model\.|language_model\.|text_model\.)+")
 _DUMMY_RANGE = 1e-3
 
 OnProgress = Callable[[int, int], None]
@@ -36,10 +34,8 @@ def _at_random(views: dict[str, Tensor]) -> Iterator[Tensor]:
 def _from_files(model: Model, views: dict[str, Tensor], files: tuple[str, ...]) -> Iterator[Tensor]:
     missing, unknown = set(views), []
     tied_head = None
-    for saved_name, tensor in _read(files):
-        name = _DECODER_PREFIX.sub("", saved_name)
-        if name not in views and model.tower:
-            name = model.tower.canonical_name(saved_name)
+    for saved_name, tensor in read_tensors(files):
+        name = model.canonical_name(saved_name)
         if name in views:
             missing.discard(name)
             yield _copy(saved_name, tensor, views[name])
@@ -62,7 +58,7 @@ def _from_files(model: Model, views: dict[str, Tensor], files: tuple[str, ...]) 
         raise StartupError(f"the checkpoint lacks tensors: {_some(sorted(missing))}")
 
 
-def _read(files: tuple[str, ...]) -> Iterator[tuple[str, Tensor]]:
+def read_tensors(files: tuple[str, ...]) -> Iterator[tuple[str, Tensor]]:
     for path in files:
         try:
             with safe_open(path, framework="pt") as file:

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from mmserve.engine.plan import Encode
+from mmserve.runner.adapter_pool import AdapterPool
 from mmserve.runner.buckets import Buckets
 from mmserve.runner.graphs import Graphs
 from mmserve.runner.store import Store
 from mmserve.runner.transfer import to_device
+from mmserve_kernels.lora import NO_ADAPTER
 from mmserve_vision.families import Family
 from mmserve_vision.layout import Layout
 from mmserve_vision.tiles import cut_tiles
@@ -31,7 +33,9 @@ def grey_picture(family: Family) -> tuple[Picture, Layout]:
 
 
 class Encoder:
-    def __init__(self, store: Store, buckets: Buckets, graphs: Graphs) -> None:
+    def __init__(
+        self, store: Store, buckets: Buckets, graphs: Graphs, adapters: AdapterPool | None
+    ) -> None:
         assert store.spec.vision and store.model.tower
         self._family, self._tower = store.spec.vision, store.model.tower
         self._buckets, self._graphs, self._device = buckets, graphs, store.device
@@ -39,28 +43,43 @@ class Encoder:
         self._newline = store.features[-1]
         batch, side = buckets.tiles[-1], self._family.tile_size
         self._tiles = torch.zeros(batch, side, side, 3, dtype=torch.uint8, device=store.device)
-        self._encoded = self._pool.new_empty(batch, *self._pool.shape[1:])
+        shape = self._family.encoder
+        self._hidden = self._pool.new_empty(batch, shape.positions, len(shape.taps) * shape.width)
+        self._adapters = adapters
+        self._adapter_slots = torch.zeros(batch, dtype=torch.int32, device=store.device)
 
     def warm_up(self) -> None:
         self._cut(*grey_picture(self._family))
-        self._graphs.run(self.tower_stage, len(self._tiles))
+        for size in reversed(self._buckets.tiles):
+            self._run(self._tiles[:size], [NO_ADAPTER] * size)
 
     def take_over(self) -> None:
         if self._tower.newline is not None:
             self._newline.copy_(self._tower.newline)
 
     def encode(self, encodes: list[Encode]) -> None:
-        tiles = torch.cat([self._cut(f.pixels, f.layout)[start:end] for f, start, end in encodes])
-        slots = [slot for features, start, end in encodes for slot in features.slots[start:end]]
-        places = to_device(torch.tensor(slots), self._device)
-        sizes = self._buckets.split_tiles(len(slots))
-        for batch, batch_places in zip(tiles.split(sizes), places.split(sizes), strict=True):
-            self._tiles[: len(batch)] = batch
-            self._graphs.run(self.tower_stage, len(batch))
-            self._pool.index_copy_(0, batch_places, self._encoded[: len(batch)])
+        tiles = torch.cat(
+            [self._cut(e.features.pixels, e.features.layout)[e.start : e.end] for e in encodes]
+        )
+        slots = [slot for e in encodes for slot in e.features.slots[e.start : e.end]]
+        adapter_slots = [e.adapter_slot for e in encodes for _ in range(e.start, e.end)]
+        places, start = to_device(torch.tensor(slots), self._device), 0
+        for size in self._buckets.split_tiles(len(slots)):
+            batch, start = slice(start, start + size), start + size
+            self._pool.index_copy_(0, places[batch], self._run(tiles[batch], adapter_slots[batch]))
 
     def tower_stage(self, tiles: int) -> None:
-        self._encoded[:tiles] = self._tower(self._tiles[:tiles])
+        adapters = self._adapters.of_rows(self._adapter_slots[:tiles]) if self._adapters else None
+        self._hidden[:tiles] = self._tower.encoder(self._tiles[:tiles], adapters)
+
+    def _run(self, tiles: Tensor, adapter_slots: list[int]) -> Tensor:
+        self._tiles[: len(tiles)] = tiles
+        adapters = self._adapters.with_projectors(adapter_slots) if self._adapters else None
+        if adapters:
+            self._adapter_slots[: len(tiles)] = adapters.slots
+        self._graphs.run(self.tower_stage, len(tiles))
+        # Outside the graph, because an adapter may bring a projector of its own.
+        return self._tower.project(self._hidden[: len(tiles)], adapters)
 
     def _cut(self, picture: Picture, layout: Layout) -> Tensor:
         # Resizing is part of the step, so that a fault in it has a suspect.

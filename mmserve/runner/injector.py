@@ -24,7 +24,7 @@ class FaultyRunner(ModelRunner):
 
     def _encode(self, plan: Plan) -> None:
         super()._encode(plan)
-        for features, start, _ in plan.encodes if self._plan else ():
+        for features, start, *_ in plan.encodes if self._plan else ():
             for kind, trigger, width in self._faults:
                 if trigger == "tower" and features.layout.size[0] == width:
                     assert self._store.spec.vision

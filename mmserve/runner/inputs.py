@@ -15,6 +15,7 @@ from mmserve.request import MAX_LOGIT_BIASES, MAX_STOP_TOKENS
 from mmserve.runner.buckets import Buckets, Shape
 from mmserve.runner.store import Store
 from mmserve_kernels.attention import QUERY_TILE, AttentionBatch
+from mmserve_kernels.lora import NO_ADAPTER
 from mmserve_kernels.sampling import ROW_WORDS, pack_row
 from mmserve_vision.layout import NEWLINE
 
@@ -29,6 +30,7 @@ class Sections(NamedTuple):
     """Where each token's embedding comes from; see `embed`."""
     positions: Any
     slots: Any
+    adapter_slots: Any
     counts: Any
     decodes: Any
     query_tiles: Any
@@ -45,6 +47,7 @@ class _Draft:
     def __init__(self) -> None:
         self.sources, self.positions, self.slots = array("i"), array("i"), array("i")
         self.decodes, self.last_tokens, self.heap = array("i"), array("i"), array("i")
+        self.adapter_slots = array("i")
         self.query_tiles: list[tuple[int, int, int, int]] = []
         self.sampling: list[bytes] = []
 
@@ -60,7 +63,7 @@ class Inputs:
         heap_per_row = pages_for(store.spec.context_length) + 2 * (
             MAX_LOGIT_BIASES + MAX_STOP_TOKENS
         )
-        sizes = [tokens, tokens, tokens, 2, 4 * rows, 4 * query_tiles, rows, ROW_WORDS * rows]
+        sizes = [*[tokens] * 4, 2, 4 * rows, 4 * query_tiles, rows, ROW_WORDS * rows]
         self._starts = [0, *accumulate(size + -size % 4 for size in sizes)]
         words = self._starts[-1] + rows * heap_per_row
 
@@ -79,6 +82,10 @@ class Inputs:
         for chunk in chunks:
             self._add_tokens(draft, chunk)
             self._add_sampling(draft, chunk)
+        for chunk in chunks if self._spec.adapter_slots else ():
+            draft.adapter_slots += array("i", [chunk.sequence.adapter_slot]) * (
+                chunk.end - chunk.start
+            )
         needed = Shape(len(draft.sources), len(draft.decodes) // 4, len(draft.query_tiles))
         shape = self._buckets.fit_shape(needed)
         self._send(draft, shape.tokens)
@@ -170,6 +177,7 @@ class Inputs:
         _write(host.sources[:tokens], draft.sources, 0)
         _write(host.positions[:tokens], draft.positions, 0)
         _write(host.slots[:tokens], draft.slots, _NO_SLOT)
+        _write(host.adapter_slots[:tokens], draft.adapter_slots, NO_ADAPTER)
         host.counts[:2] = len(draft.decodes) // 4, len(draft.query_tiles)
         _write(host.decodes, draft.decodes)
         _write(host.query_tiles, array("i", [word for tile in draft.query_tiles for word in tile]))

@@ -9,10 +9,12 @@ import torch
 from mmserve.engine.pages import PAGE_SIZE, pages_for
 from mmserve.errors import StartupError
 from mmserve.ipc.messages import MemoryPlan
+from mmserve.models.adapter import slot_elements
 from mmserve.models.model import Model
 from mmserve.models.spec import ModelSpec
 from mmserve.runner.buckets import HEAD_ROWS, MAX_GRAPH_TOKENS
 from mmserve.settings import MIB, Settings
+from mmserve_kernels import lora
 
 _CUDA_CONTEXT_BYTES = 640 * MIB
 _CUDA_LIBRARY_BYTES = 640 * MIB  # kernels, workspaces and graphs of a worker
@@ -57,6 +59,8 @@ def plan_memory(settings: Settings, spec: ModelSpec, model: Model) -> MemoryPlan
     step = _step_bytes(spec, dtype, step_tokens)
     sampler = min(rows + 1, HEAD_ROWS) * spec.decoder.vocab_size * (dtype.itemsize + 5)
     tower = model.tower.scratch_bytes(tower_tiles, dtype.itemsize) if model.tower else 0
+    if vision and spec.adapter_slots:
+        tower += lora.scratch_bytes(tower_tiles * vision.encoder.positions, 3, spec.adapter_rank)
     graph_step = _step_bytes(spec, dtype, min(step_tokens, MAX_GRAPH_TOKENS))
     worker = {
         "largest step": step,
@@ -71,6 +75,7 @@ def plan_memory(settings: Settings, spec: ModelSpec, model: Model) -> MemoryPlan
         "weights": model.weight_bytes(dtype),
         "image features": feature_rows * spec.decoder.hidden_size * dtype.itemsize,
         "pixels awaiting the tower": 2 * staging,  # and their resized copies
+        "adapters": spec.adapter_slots * slot_elements(model, spec.adapter_rank) * dtype.itemsize,
         "penalty history": (rows + 1) * spec.decoder.vocab_size * 4,
         **worker,
         "standby worker": sum(worker.values()) * (workers - 1),
@@ -120,7 +125,8 @@ def _step_tokens(spec: ModelSpec, rows: int, on_gpu: bool) -> int:
 def _step_bytes(spec: ModelSpec, dtype: torch.dtype, tokens: int) -> int:
     decoder = spec.decoder
     width = 2 * decoder.qkv_size + 3 * decoder.mlp_size + 4 * decoder.hidden_size
-    return 2 * tokens * width * dtype.itemsize  # twice over, since blocks of many sizes fragment
+    tensors = tokens * width * dtype.itemsize + lora.scratch_bytes(tokens, 3, spec.adapter_rank)
+    return 2 * tensors  # twice over, since blocks of many sizes fragment
 
 
 def _useful_pages(settings: Settings, spec: ModelSpec, on_gpu: bool) -> int:
@@ -149,5 +155,5 @@ def _explain_shortfall(table: dict[str, int], budget: int) -> str:
         f"the server needs {sum(table.values()) / 2**30:.2f} GiB before any KV cache ({parts}), "
         f"but may use only {budget / 2**30:.2f} GiB. Raise --mem-fraction-static or free the "
         "memory that other processes hold; or lower --chunked-prefill-size, "
-        "--max-running-requests or --image-cache-tiles; or pass --no-standby"
+        "--max-running-requests, --image-cache-tiles or --max-loras-per-batch; or pass --no-standby"
     )

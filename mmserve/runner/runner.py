@@ -13,6 +13,7 @@ from mmserve.engine.plan import NOT_FINITE, Chunk, Plan
 from mmserve.engine.sequence import Sequence
 from mmserve.models.decoder import Tokens
 from mmserve.request import IMAGE_SLOT
+from mmserve.runner.adapter_pool import AdapterPool
 from mmserve.runner.buckets import HEAD_ROWS, Buckets, Shape
 from mmserve.runner.canary import canary_plan
 from mmserve.runner.encoder import Encoder
@@ -35,7 +36,10 @@ class ModelRunner:
         )
         self._graphs = Graphs()
         self._inputs = Inputs(store, self._buckets)
-        self._encoder = Encoder(store, self._buckets, self._graphs) if store.spec.vision else None
+        self.adapters = AdapterPool(store) if store.spec.adapter_slots else None
+        self._encoder = None
+        if store.spec.vision:
+            self._encoder = Encoder(store, self._buckets, self._graphs, self.adapters)
 
         tokens, rows = self._inputs.max_tokens, self._inputs.max_rows
         like = self._decoder.embedding
@@ -131,6 +135,7 @@ class ModelRunner:
             self._attended[:n],
             Places(sections.positions[:n], self._cos_sin, sections.slots[:n]),
             self._inputs.attention(shape),
+            self.adapters.of_rows(sections.adapter_slots[:n]) if self.adapters else None,
         )
         self._decoder(tokens, self._store.caches)
 
@@ -166,7 +171,9 @@ class ModelRunner:
     def _logits_of(self, tokens: torch.Tensor) -> torch.Tensor:
         attended = self._attended.index_select(0, tokens)
         residual = self._residual.index_select(0, tokens)
-        return self._decoder.logits(attended, residual, out=self._logits[: len(tokens)])
+        slots = self._inputs.device.adapter_slots
+        adapters = self.adapters.of_rows(slots.index_select(0, tokens)) if self.adapters else None
+        return self._decoder.logits(attended, residual, adapters, out=self._logits[: len(tokens)])
 
     def _score_prompt(self, chunk: Chunk, first_token: int, outcome: PendingOutcome) -> None:
         """The logits at one position score the token at the next."""

@@ -1,4 +1,4 @@
-"""The memory that outlives a worker: the weights, and the pools of KV, features and history."""
+"""The memory that outlives a worker: the weights, and pools of KV, features, history and adapters."""
 
 from math import prod
 
@@ -8,6 +8,7 @@ from torch import Tensor
 from mmserve.engine.pages import PAGE_SIZE
 from mmserve.ipc.channel import Channel
 from mmserve.ipc.messages import Boot, Loading, MemoryPlan, SharedStore
+from mmserve.models.adapter import slot_elements
 from mmserve.models.model import Model
 from mmserve.models.spec import ModelSpec
 from mmserve.models.weights import load_weights
@@ -28,9 +29,9 @@ class Store:
         self._weights, pool = blocks
         self._checksum = 0
         model.bind(self._weights, self.dtype)
-        pools = _pools(spec, plan)
+        pools = _pools(spec, plan, model)
         parts = pool.split([_padded_bytes(shape, dtype) for shape, dtype in pools])
-        kv, self.features, self.history = (
+        kv, self.features, self.history, self.adapters = (
             part.view(dtype)[: prod(shape)].view(shape)
             for part, (shape, dtype) in zip(parts, pools, strict=True)
         )
@@ -85,8 +86,10 @@ class Store:
         return int(self._weights.view(torch.int64).sum())
 
 
-def _pools(spec: ModelSpec, plan: MemoryPlan) -> list[tuple[tuple[int, ...], torch.dtype]]:
-    """Each has room for the canary or for padding at index 0. Features end in the newline row."""
+def _pools(
+    spec: ModelSpec, plan: MemoryPlan, model: Model
+) -> list[tuple[tuple[int, ...], torch.dtype]]:
+    """The first three keep index 0 for the canary or padding. Features end in the newline row."""
     decoder, dtype = spec.decoder, getattr(torch, plan.dtype)
     feature_rows = (plan.feature_tiles + 1) * spec.vision.rows_per_tile if spec.vision else 0
     return [
@@ -96,6 +99,7 @@ def _pools(spec: ModelSpec, plan: MemoryPlan) -> list[tuple[tuple[int, ...], tor
         ),
         ((feature_rows + 1, decoder.hidden_size), dtype),
         ((plan.rows + 1, decoder.vocab_size), torch.int32),
+        ((spec.adapter_slots, slot_elements(model, spec.adapter_rank)), dtype),
     ]
 
 
@@ -105,5 +109,5 @@ def _padded_bytes(shape: tuple[int, ...], dtype: torch.dtype) -> int:
 
 
 def _block_sizes(spec: ModelSpec, plan: MemoryPlan, model: Model) -> tuple[int, int]:
-    pool = sum(_padded_bytes(shape, dtype) for shape, dtype in _pools(spec, plan))
+    pool = sum(_padded_bytes(shape, dtype) for shape, dtype in _pools(spec, plan, model))
     return model.weight_bytes(getattr(torch, plan.dtype)), pool

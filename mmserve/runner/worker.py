@@ -1,14 +1,14 @@
 """The engine worker process. It stands by until it is activated, and then serves until it dies."""
 
 import gc
-import os
 import socket
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -22,7 +22,9 @@ from mmserve.ipc.messages import (
     Abort,
     Activate,
     Active,
+    AddAdapter,
     Boot,
+    DropAdapter,
     Loading,
     Pixels,
     Ready,
@@ -31,6 +33,8 @@ from mmserve.ipc.messages import (
     Warm,
 )
 from mmserve.ipc.recorder import Recorder
+from mmserve.runner.adapter_pool import AdapterPool, Mapped
+from mmserve.runner.encoder import Picture
 from mmserve.runner.injector import FaultyRunner
 from mmserve.runner.last_words import last_words
 from mmserve.runner.memory import select_device
@@ -41,6 +45,15 @@ from mmserve.runner.uploader import Uploader
 _IDLE_BEAT_SECONDS = 0.1
 _BATCH_CAP_SECONDS = 60
 _CAPTURE_SHARE = 0.2  # of the time, while a replacement is already serving
+
+
+class _Uploaded(NamedTuple):
+    digest: bytes
+    picture: Picture
+
+
+class _Filled(NamedTuple):
+    adapter_slot: int
 
 
 def main(sock: socket.socket) -> None:
@@ -73,8 +86,12 @@ class Worker:
                 layer.register_forward_hook(lambda *_: self._recorder.beat())
 
         self._scheduler = _build_scheduler(self._store, not boot.settings.disable_radix_cache)
-        self._engine = Engine(self._scheduler, self._runner, self._recorder, channel.send)
+        self._engine = Engine(
+            self._scheduler, self._runner, self._recorder, channel.send, boot.spec.adapter_slots
+        )
         self._uploader = Uploader(device)
+        self._adapters: dict[bytes, Mapped] = {}
+        self._filler = ThreadPoolExecutor(1)
         self._inbox: SimpleQueue[Any] = SimpleQueue()
 
     def run(self) -> None:
@@ -87,6 +104,8 @@ class Worker:
         while True:
             self._recorder.beat()
             busy = self._engine.turn()
+            for slot, digest in self._engine.adapters.take_loads():
+                self._filler.submit(self._fill_slot, slot, self._adapters[digest])
             if self._runner.graphs_to_capture and time.monotonic() >= self._next_capture:
                 self._capture_graph()
             elif not busy:
@@ -102,11 +121,18 @@ class Worker:
 
     def _receive(self) -> Any:
         message, descriptors = self._channel.receive()
-        if not isinstance(message, Pixels):
-            return message
-        picture = self._uploader.upload(descriptors[0], message.size)
-        os.close(descriptors[0])
-        return message.digest, picture
+        if isinstance(message, Pixels):
+            message = _Uploaded(message.digest, self._uploader.upload(descriptors[0], message.size))
+        elif isinstance(message, AddAdapter):
+            message = AdapterPool.map(message.adapter, descriptors[0])
+        close_all(descriptors)
+        return message
+
+    def _fill_slot(self, slot: int, adapter: Mapped) -> None:
+        with last_words(self._channel):
+            assert self._runner.adapters
+            self._runner.adapters.fill(slot, adapter)
+            self._inbox.put(_Filled(slot))
 
     def _handle(self, message: Any) -> None:
         match message:
@@ -116,8 +142,14 @@ class Worker:
                 self._engine.abort(message.id)
             case Activate():
                 self._take_over(message)
-            case (digest, picture):
+            case _Uploaded(digest, picture):
                 self._scheduler.features.deliver(digest, picture)
+            case Mapped():
+                self._adapters[message.packed.digest] = message
+            case DropAdapter():
+                del self._adapters[message.digest]
+            case _Filled(slot):
+                self._engine.adapters.loaded(slot)
 
     def _take_over(self, message: Activate) -> None:
         if not self._store.weights_are_intact():

@@ -14,6 +14,8 @@ from mmserve.intake.tokenizer import Tokenizer
 from mmserve.ipc.messages import (
     Abort,
     Activate,
+    AddAdapter,
+    DropAdapter,
     Load,
     MemoryPlan,
     NeedPixels,
@@ -44,6 +46,7 @@ class Supervisor:
         self.steps = 0
         self._live: dict[int, Generation] = {}
         self._users_of: dict[bytes, dict[Generation, None]] = {}  # by an image's digest
+        self._sent_adapters: set[bytes] = set()
         self._ids = count(1)
         self._verdict, self._cause = Verdict(), ""
         self._deliveries: set[asyncio.Task[None]] = set()
@@ -64,8 +67,13 @@ class Supervisor:
             for digest in order.pictures:
                 self._users_of.setdefault(digest, {})[generation] = None
             if self.worker:
-                self.worker.channel.send(generation.submission())
+                self._submit(self.worker, generation)
         return call
+
+    def drop_adapter(self, digest: bytes) -> None:
+        if self.worker and digest in self._sent_adapters:
+            self._sent_adapters.remove(digest)
+            self.worker.channel.send(DropAdapter(digest))
 
     def fail(self, generations: Iterable[Generation], error: RequestError) -> None:
         for generation in list(generations):
@@ -75,6 +83,13 @@ class Supervisor:
 
     def fail_all(self, error: RequestError) -> None:
         self.fail(self._live.values(), error)
+
+    def _submit(self, worker: Worker, generation: Generation) -> None:
+        adapter = generation.order.adapter
+        if adapter and adapter.packed.digest not in self._sent_adapters:
+            self._sent_adapters.add(adapter.packed.digest)
+            worker.channel.send(AddAdapter(adapter.packed), [adapter.descriptor])
+        worker.channel.send(generation.submission())
 
     def _forget(self, generation: Generation, tell_worker: bool) -> None:
         del self._live[generation.id]
@@ -96,8 +111,9 @@ class Supervisor:
         if accused := self._verdict.accused:
             self._convict(accused)
         self.worker, self.plan, self._verdict = worker, plan, Verdict()
+        self._sent_adapters.clear()
         for generation in self._live.values():
-            worker.channel.send(generation.submission())
+            self._submit(worker, generation)
         self.has_served.set()
 
     def on_message(self, message: Any) -> None:

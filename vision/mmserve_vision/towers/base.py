@@ -4,7 +4,9 @@ import re
 
 from torch import Tensor, nn
 
+from mmserve_kernels.lora import Adapters
 from mmserve_vision.families.base import BaseFamily
+from mmserve_vision.towers.layers import Linears, views_of_linears
 from mmserve_vision.towers.vit import VisionTransformer
 
 _ENCODER_PREFIX = re.compile(r"^(model\.)?(vision_tower\.(vision_model\.)?|vision_model\.)")
@@ -31,12 +33,18 @@ class Tower(nn.Module):
         """Turn uint8 [n, S, S, 3] into [n, rows_per_tile, text_width]."""
         return self.project(self.encoder(tiles))
 
-    def project(self, hidden: Tensor) -> Tensor:
+    def project(self, hidden: Tensor, adapters: Adapters | None = None) -> Tensor:
         raise NotImplementedError
+
+    def projector_linears(self) -> Linears:
+        raise NotImplementedError
+
+    def linears(self) -> Linears:
+        return self.encoder.linears() | self.projector_linears()
 
     def checkpoint_views(self) -> dict[str, Tensor]:
         """Where to copy each tensor, by canonical name. What no view covers must be zero."""
-        return self.encoder.checkpoint_views()
+        return self.encoder.other_views() | views_of_linears(self.linears())
 
     @staticmethod
     def canonical_name(name: str) -> str:

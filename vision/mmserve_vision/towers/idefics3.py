@@ -2,9 +2,10 @@
 
 from torch import Tensor
 
+from mmserve_kernels.lora import Adapters
 from mmserve_vision.families import Idefics3
 from mmserve_vision.towers.base import Tower
-from mmserve_vision.towers.layers import LayerNorm, Linear, views_of
+from mmserve_vision.towers.layers import LayerNorm, Linear, Linears, views_of
 
 
 class Idefics3Tower(Tower):
@@ -17,13 +18,12 @@ class Idefics3Tower(Tower):
         self.norm = LayerNorm(shape.width, shape.eps)
         self.projection = Linear(shape.width * merge**2, family.text_width, bias=False)
 
-    def project(self, hidden: Tensor) -> Tensor:
+    def project(self, hidden: Tensor, adapters: Adapters | None = None) -> Tensor:
         squares = self.norm(hidden).unflatten(1, self.squares).transpose(2, 3)
-        return self.projection(squares.flatten(3).flatten(1, 2))
+        return self.projection(squares.flatten(3).flatten(1, 2).contiguous(), adapters)
+
+    def projector_linears(self) -> Linears:
+        return {self.projection: ("connector.modality_projection.proj",)}
 
     def checkpoint_views(self) -> dict[str, Tensor]:
-        return {
-            **super().checkpoint_views(),
-            **views_of("vision_tower.post_layernorm", self.norm),
-            **views_of("connector.modality_projection.proj", self.projection),
-        }
+        return super().checkpoint_views() | views_of("vision_tower.post_layernorm", self.norm)

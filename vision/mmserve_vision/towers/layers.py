@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from mmserve_kernels.layer_norm import layer_norm
+from mmserve_kernels.lora import Adapters, Sites, adapt
 from mmserve_kernels.quick_gelu import quick_gelu
 from mmserve_vision.families.base import Activation
 
@@ -30,23 +31,41 @@ def views_of(name: str, module: nn.Module) -> dict[str, Tensor]:
 
 
 class Linear(nn.Module):
+    sites: Sites
+
     def __init__(
         self, inputs: int, outputs: int, bias: bool = True, activation: Activation | None = None
     ) -> None:
         super().__init__()
+        self.inputs = inputs
         self.weight = parameter(outputs, inputs)
         self.bias = parameter(outputs) if bias else None
         self.activation = activation
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, adapters: Adapters | None = None) -> Tensor:
         # cuBLASLt's epilogue promises no accuracy, so fp32 does without it. On a CPU the same
         # call would compute the other GELU.
         fuses = self.activation == "gelu_tanh" and x.is_cuda and x.itemsize == 2
-        if fuses and self.bias is not None:
+        if fuses and self.bias is not None and not adapters:
             y = torch._addmm_activation(self.bias, x.flatten(0, -2), self.weight.T, use_gelu=True)
             return y.unflatten(0, x.shape[:-1])
         y = functional.linear(x, self.weight, self.bias)
+        if adapters:
+            adapt(x, y, self.sites, adapters)
         return _IN_PLACE[self.activation](y) if self.activation else y
+
+
+Linears = dict[Linear, tuple[str, ...]]
+"""The names of the checkpoint's layers that each computes, in equal shares of its output."""
+
+
+def views_of_linears(linears: Linears) -> dict[str, Tensor]:
+    return {
+        f"{name}.{kind}": share
+        for linear, names in linears.items()
+        for kind, fused in linear.named_parameters()
+        for name, share in zip(names, fused.chunk(len(names)), strict=True)
+    }
 
 
 class LayerNorm(nn.Module):

@@ -2,9 +2,10 @@
 
 from torch import Tensor
 
+from mmserve_kernels.lora import Adapters
 from mmserve_vision.families import Llava, LlavaNext
 from mmserve_vision.towers.base import Tower
-from mmserve_vision.towers.layers import Linear, parameter, views_of
+from mmserve_vision.towers.layers import Linear, Linears, parameter
 
 
 class LlavaTower(Tower):
@@ -17,16 +18,19 @@ class LlavaTower(Tower):
         if isinstance(family, LlavaNext):
             self.newline = parameter(width)
 
-    def project(self, hidden: Tensor) -> Tensor:
-        return self.second(self.first(hidden[:, self.dropped_rows :].contiguous()))
+    def project(self, hidden: Tensor, adapters: Adapters | None = None) -> Tensor:
+        patches = hidden[:, self.dropped_rows :].contiguous()
+        return self.second(self.first(patches, adapters), adapters)
+
+    def projector_linears(self) -> Linears:
+        return {
+            self.first: ("multi_modal_projector.linear_1",),
+            self.second: ("multi_modal_projector.linear_2",),
+        }
 
     def checkpoint_views(self) -> dict[str, Tensor]:
-        return {
-            **super().checkpoint_views(),
-            **views_of("multi_modal_projector.linear_1", self.first),
-            **views_of("multi_modal_projector.linear_2", self.second),
-            **({} if self.newline is None else {"image_newline": self.newline}),
-        }
+        newline = {} if self.newline is None else {"image_newline": self.newline}
+        return super().checkpoint_views() | newline
 
     def _unused_parts(self) -> list[str]:
         return [*super()._unused_parts(), "post_layernorm.", "head."]

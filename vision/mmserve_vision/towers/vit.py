@@ -4,9 +4,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
+from mmserve_kernels.lora import Adapters
 from mmserve_kernels.patchify import padded_patch_length, patchify
 from mmserve_vision.families.base import Encoder, Normalization
-from mmserve_vision.towers.layers import LayerNorm, Linear, parameter, views_of
+from mmserve_vision.towers.layers import LayerNorm, Linear, Linears, parameter, views_of
 
 
 class Embeddings(nn.Module):
@@ -71,27 +72,26 @@ class EncoderLayer(nn.Module):
         self.up = Linear(shape.width, shape.mlp_width, activation=shape.activation)
         self.down = Linear(shape.mlp_width, shape.width)
 
-    def forward(self, stream: Tensor, update: Tensor | None) -> Tensor:
-        update = self.attend(self.attention_norm(stream, update))
-        return self.down(self.up(self.mlp_norm(stream, update)))
+    def forward(self, stream: Tensor, update: Tensor | None, adapters: Adapters | None) -> Tensor:
+        update = self.attend(self.attention_norm(stream, update), adapters)
+        return self.down(self.up(self.mlp_norm(stream, update), adapters), adapters)
 
-    def attend(self, x: Tensor) -> Tensor:
-        q, k, v = self.qkv(x).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        return self.out(scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+    def attend(self, x: Tensor, adapters: Adapters | None) -> Tensor:
+        q, k, v = self.qkv(x, adapters).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        attended = scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        return self.out(attended.contiguous(), adapters)
 
-    def checkpoint_views(self, name: str) -> dict[str, Tensor]:
+    def linears(self, name: str) -> Linears:
         return {
-            **{
-                f"{name}.self_attn.{letter}_proj.{kind}": third
-                for kind, fused in self.qkv.named_parameters()
-                for letter, third in zip("qkv", fused.chunk(3), strict=True)
-            },
-            **views_of(f"{name}.self_attn.out_proj", self.out),
-            **views_of(f"{name}.layer_norm1", self.attention_norm),
-            **views_of(f"{name}.layer_norm2", self.mlp_norm),
-            **views_of(f"{name}.mlp.fc1", self.up),
-            **views_of(f"{name}.mlp.fc2", self.down),
+            self.qkv: tuple(f"{name}.self_attn.{letter}_proj" for letter in "qkv"),
+            self.out: (f"{name}.self_attn.out_proj",),
+            self.up: (f"{name}.mlp.fc1",),
+            self.down: (f"{name}.mlp.fc2",),
         }
+
+    def norm_views(self, name: str) -> dict[str, Tensor]:
+        first = views_of(f"{name}.layer_norm1", self.attention_norm)
+        return first | views_of(f"{name}.layer_norm2", self.mlp_norm)
 
 
 class VisionTransformer(nn.Module):
@@ -104,23 +104,33 @@ class VisionTransformer(nn.Module):
         self.embeddings = embeddings(shape, normalization)
         self.layers = nn.ModuleList(EncoderLayer(shape) for _ in range(max(shape.taps)))
 
-    def forward(self, tiles: Tensor) -> Tensor:
+    def forward(self, tiles: Tensor, adapters: Adapters | None = None) -> Tensor:
         """Turn uint8 [n, S, S, 3] into [n, positions, len(taps) * width]."""
         taps = self.shape.taps
         stream, update = self.embeddings(tiles), None
         tapped = {0: stream.clone()} if 0 in taps else {}
         for depth, layer in enumerate(self.layers, start=1):
-            update = layer(stream, update)
+            update = layer(stream, update, adapters)
             if depth in taps:
                 tapped[depth] = stream + update
         return torch.cat([tapped[tap] for tap in taps], -1) if len(taps) > 1 else tapped[taps[0]]
 
-    def checkpoint_views(self) -> dict[str, Tensor]:
-        views = self.embeddings.checkpoint_views()
-        for index, layer in enumerate(self.layers):
-            assert isinstance(layer, EncoderLayer)
-            views |= layer.checkpoint_views(f"encoder.layers.{index}")
-        return {f"vision_tower.{name}": view for name, view in views.items()}
+    def linears(self) -> Linears:
+        layers = self._named_layers()
+        return {each: names for at, layer in layers for each, names in layer.linears(at).items()}
+
+    def other_views(self) -> dict[str, Tensor]:
+        """Of the tensors that belong to none of `linears`."""
+        views = {
+            f"vision_tower.{k}": view for k, view in self.embeddings.checkpoint_views().items()
+        }
+        for name, layer in self._named_layers():
+            views |= layer.norm_views(name)
+        return views
+
+    def _named_layers(self) -> list[tuple[str, EncoderLayer]]:
+        layers = (layer for layer in self.layers if isinstance(layer, EncoderLayer))
+        return [(f"vision_tower.encoder.layers.{at}", layer) for at, layer in enumerate(layers)]
 
     def scratch_bytes_per_tile(self, itemsize: int) -> int:
         shape = self.shape
