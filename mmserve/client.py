@@ -73,6 +73,8 @@ def data_url(content: bytes, name: str) -> str:
 
 
 def user_turn(images: Sequence[str], text: str, detail: str = "auto") -> dict[str, Any]:
+    # A command line's undecodable bytes arrive as surrogates, which UTF-8 cannot carry.
+    text = text.encode(errors="replace").decode()
     parts = [{"type": "image_url", "image_url": {"url": url, "detail": detail}} for url in images]
     return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
 

@@ -14,7 +14,7 @@ def claim_port(host: str, port: int) -> socket.socket:
         return socket.create_server((host, port), family=family)
     except OSError as error:
         # Python's own message repeats the address. The resolver's errors have negative numbers.
-        reason = os.strerror(error.errno) if (error.errno or 0) > 0 else "no such host"
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
         raise StartupError(
             f"cannot listen on {host}:{port} (see --host and --port): {reason}"
         ) from error

@@ -37,7 +37,7 @@ def _table(title: str, results: Sequence[Result]) -> Table:
             result.requests_per_second,
             result.output_tokens_per_second,
             _median(result.first_token_ms),
-            result.first_token_ms and result.first_token_ms.p99,
+            result.first_token_ms.p99 if result.first_token_ms else None,
             _median(result.per_token_ms),
             _median(result.latency_ms),
         )

@@ -76,12 +76,10 @@ def _check(files: list[tuple[str, bytes]], max_pixels: int) -> None:
 
 
 async def _ask(url: str, images: list[str], arguments: argparse.Namespace) -> None:
-    # Bytes that the locale cannot decode arrive as surrogates, which JSON cannot carry.
-    question = arguments.question.encode(errors="replace").decode()
     async with Client(url, arguments.key) as client:
         body = chat_body(
             await client.model(),
-            [user_turn(images, question, arguments.detail)],
+            [user_turn(images, arguments.question, arguments.detail)],
             max_tokens=arguments.max_tokens,
             temperature=arguments.temperature,
         )

@@ -142,6 +142,7 @@ def _workload(name: str) -> Workload:
 def _output(name: str) -> Path:
     """Checked now, since a long run would be lost."""
     file = Path(name)
-    if file.is_dir() or not os.access(file if file.exists() else file.parent, os.W_OK):
+    is_writable = os.access(file if file.exists() else file.parent, os.W_OK)
+    if file.is_dir() or not file.parent.is_dir() or not is_writable:
         raise argparse.ArgumentTypeError(f"cannot write to {name}")
     return file

@@ -1,7 +1,9 @@
+"""With a server of its own, `ask` is tested in test_install.py."""
+
+import os
 import subprocess
 import threading
 
-import psutil
 import pytest
 
 from mmserve.cli import connection
@@ -23,12 +25,9 @@ def test_it_prints_the_answer_of_a_running_server(server, capsys, images):
     assert "--max-tokens" in err
 
 
-def test_it_starts_and_ends_a_server_of_its_own(server, checkpoint, capsys):
-    flags = ["--model", checkpoint("llava"), "--device=cpu", "--max-tokens=12"]
-    before = set(psutil.Process().children())
-    run("ask", HOUSE, "What is this?", *flags)
-    assert capsys.readouterr().out == shown(plain_answer(server, [HOUSE], "What is this?", 12))
-    assert set(psutil.Process().children()) <= before
+def test_a_question_in_another_encoding_is_still_asked(peer):
+    run("ask", HOUSE, os.fsdecode(b"caf\xe9"), "--url", peer.url)
+    assert peer.bodies[0]["messages"][0]["content"][1]["text"] == "caf?"
 
 
 def test_it_joins_a_server_at_the_default_address(peer, monkeypatch, capsys):
