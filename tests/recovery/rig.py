@@ -22,6 +22,7 @@ SECRET = "xyzzy"
 """Every prompt holds it, and the log must not."""
 SYSTEM_PROMPT = list(range(32, 72))  # two and a half pages
 WATCHDOG_SECONDS = 3 if DEVICE == "cpu" else 8
+LATE = 300 if DEVICE == "cpu" else 1500  # tokens that take far longer than starting a stream
 IMAGE_SECONDS = 2
 QUARANTINE_SECONDS = 8
 ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
@@ -29,7 +30,7 @@ ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
 
 
 def serve_with_standby(model, *flags, standby=True):
-    sizes = ("--dtype=float32", "--max-total-tokens=8192", "--max-running-requests=16")
+    sizes = ("--dtype=float32", "--max-total-tokens=16384", "--max-running-requests=16")
     flags = (*sizes, "--image-decoders=2", *flags)
     return serve(model, *flags, device=DEVICE, standby=standby, env=ONE_THREAD)
 
@@ -41,9 +42,9 @@ def poisoned(kind, rid, **sampling):
 
 
 def poisoned_late(kind, rid):
-    """It draws the poison itself, once some 400 repeats have worn down its favourite token."""
-    sampling = {"logit_bias": {70: 100, POISON[kind]: 50}, "frequency_penalty": 0.125}
-    return generate_body(SECRET, sampling=sampling | {"max_new_tokens": 600}, rid=rid)
+    """It draws the poison itself, once some `LATE` repeats have worn down its favourite token."""
+    sampling = {"logit_bias": {70: 100, POISON[kind]: 50}, "frequency_penalty": 50 / LATE}
+    return generate_body(SECRET, sampling=sampling | {"max_new_tokens": 2000}, rid=rid)
 
 
 def with_image(width, rid):

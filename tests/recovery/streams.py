@@ -4,12 +4,14 @@ import threading
 from contextlib import closing, contextmanager
 
 import httpx
+import psutil
 
 from tests.checkpoints import picture
+from tests.parity.comparing import DEVICE
 from tests.recovery.rig import POISON, SECRET, SYSTEM_PROMPT, wait_until
 from tests.servers import generate_body
 
-LENGTH = 1000
+LENGTH = 600 if DEVICE == "cpu" else 1900
 HARMLESS = {"logit_bias": dict.fromkeys(POISON.values(), -100)}
 _LONG = HARMLESS | {"max_new_tokens": LENGTH}
 _SEEDED = _LONG | {"temperature": 1.0, "top_p": 0.95}
@@ -24,14 +26,16 @@ BYSTANDERS = [
 
 
 class Stream:
-    """Reads one streamed answer on a thread of its own."""
+    """Reads a streamed answer on a thread of its own."""
 
-    def __init__(self, server, body):
+    def __init__(self, server, body, repeat=False):
+        """With `repeat` it asks again and again, and so outlasts a fault on any machine."""
         self.ids, self.text = [], ""
         self.error = None
         """The error event, or the exception with which the connection broke."""
-        self._leaving = False
-        self._thread = threading.Thread(target=self._read, args=(server, body), daemon=True)
+        self._earlier, self._received = [], 0
+        self._repeat, self._leaving = repeat, False
+        self._thread = threading.Thread(target=self._run, args=(server, body), daemon=True)
         self._thread.start()
 
     @property
@@ -39,8 +43,8 @@ class Stream:
         return self._thread.is_alive()
 
     def wait_for_more(self, tokens=_TOKENS_AROUND_A_FAULT):
-        goal = len(self.ids) + tokens
-        wait_until(lambda: len(self.ids) >= goal or not self.is_open)
+        goal = self._received + tokens
+        wait_until(lambda: self._received >= goal or not self.is_open)
         assert self.is_open, f"it ended after {len(self.ids)} tokens: {self.error}"
 
     def wait_for_end(self):
@@ -52,37 +56,52 @@ class Stream:
 
     def assert_follows(self, answer):
         assert self.error is None
-        assert self.ids == answer["output_ids"][: len(self.ids)]
+        for ids, text in list(self._earlier):
+            assert (ids, text) == (answer["output_ids"], answer["text"])
+        ids = self.ids
+        assert ids == answer["output_ids"][: len(ids)]
         assert answer["text"].startswith(self.text)
 
-    def _read(self, server, body):
+    def _run(self, server, body):
         try:
-            with closing(server.events(body)) as events:
-                for event in events:
-                    if self._leaving:
-                        return
-                    if "error" in event:
-                        self.error = event["error"]
-                        continue
-                    assert event["output_ids"][: len(self.ids)] == self.ids, "a token changed"
-                    assert event["text"].startswith(self.text), "text was taken back"
-                    self.ids, self.text = event["output_ids"], event["text"]
+            self._read(server, body)
+            while self._repeat and not (self._leaving or self.error):
+                self._earlier.append((self.ids, self.text))
+                self.ids, self.text = [], ""
+                self._read(server, body)
         except (AssertionError, httpx.HTTPError) as error:
             self.error = error
 
+    def _read(self, server, body):
+        with closing(server.events(body)) as events:
+            for event in events:
+                if self._leaving:
+                    return
+                if "error" in event:
+                    self.error = event["error"]
+                    continue
+                assert event["output_ids"][: len(self.ids)] == self.ids, "a token changed"
+                assert event["text"].startswith(self.text), "text was taken back"
+                self._received += len(event["output_ids"]) - len(self.ids)
+                self.ids, self.text = event["output_ids"], event["text"]
 
-def start_streams(server, bodies=BYSTANDERS):
-    streams = [Stream(server, body) for body in bodies]
-    for stream in streams:
-        stream.wait_for_more()
+
+def frozen_streams(server):
+    """The bystanders, each in the middle of its answer, with the worker stopped."""
+    worker = psutil.Process(*server.info()["engine_pids"])
+    streams = [Stream(server, body) for body in BYSTANDERS]
+    wait_until(lambda: all(stream.ids for stream in streams))
+    worker.suspend()
     return streams
 
 
 @contextmanager
 def unharmed(server, undisturbed, count=None):
     """The bystanders stream before, during and after the block, as if nothing had happened."""
-    streams = start_streams(server, BYSTANDERS[:count])
+    streams = [Stream(server, body, repeat=True) for body in BYSTANDERS[:count]]
     try:
+        for stream in streams:
+            stream.wait_for_more()
         yield streams
         for stream, answer in zip(streams, undisturbed[:count], strict=True):
             stream.wait_for_more()
@@ -90,3 +109,5 @@ def unharmed(server, undisturbed, count=None):
     finally:
         for stream in streams:
             stream.leave()
+    for stream in streams:
+        stream.wait_for_end()

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.recovery.rig import (
+    LATE,
     POISON,
     SYSTEM_PROMPT,
     TOWER_WIDTH,
@@ -51,7 +52,7 @@ def test_the_oldest_request_fails_alone_late_in_its_answer(server, undisturbed, 
     with unharmed(server, undisturbed):
         assert culprit.is_open
         assert culprit.wait_for_end().error["code"] == 422
-    assert len(culprit.ids) > 200
+    assert len(culprit.ids) > LATE // 2
     assert culprit.ids.index(POISON[kind]) == len(culprit.ids) - 1
     assert_logged_once(since, "culprit", kind)
 

@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tests.checkpoints import picture
 from tests.recovery.rig import (
+    LATE,
     POISON,
     QUARANTINE_SECONDS,
     SECRET,
@@ -47,7 +48,7 @@ def test_an_assert_late_in_the_oldest_answer_convicts_only_that_request(server, 
     with unharmed(server, undisturbed):
         assert culprit.is_open
         assert culprit.wait_for_end().error["code"] == 422
-    assert len(culprit.ids) > 200
+    assert len(culprit.ids) > LATE // 2
     assert culprit.ids.index(POISON["assert"]) == len(culprit.ids) - 1
     assert_convicted_after_two_deaths(since, "culprit")
 

@@ -1,23 +1,21 @@
 """Two instances shared one GPU under load, and a failed cuBLAS call aborted the process."""
 
-from signal import SIGSTOP
-
-from tests.recovery.rig import assert_gone, children_of, send_signal, serve_with_standby
-from tests.recovery.streams import start_streams, unharmed
+from tests.recovery.rig import assert_gone, children_of, serve_with_standby
+from tests.recovery.streams import frozen_streams, unharmed
 
 
 def test_two_servers_on_one_device_lose_nothing_and_one_outlives_the_other(
     server, undisturbed, since, checkpoint
 ):
     with serve_with_standby(checkpoint("llava")) as other, unharmed(server, undisturbed):
-        for stream, answer in zip(start_streams(other), undisturbed, strict=True):
-            stream.wait_for_more(50)
-            stream.assert_follows(answer)
+        with unharmed(other, undisturbed) as streams:
+            streams[0].wait_for_more(50)
         assert other.info()["engine_restarts"] == other.info()["step_retries"] == 0
 
-        children = children_of(other)
-        send_signal(other, "standby", SIGSTOP)  # it cannot notice anything, and must end too
+        # A stopped worker can notice nothing, and must end all the same.
+        doomed, children = frozen_streams(other), children_of(other)
         other.process.kill()
+        assert all(stream.wait_for_end().error for stream in doomed)
         assert_gone(children)
     assert since.restarts == since.rise("step_retries") == 0
     assert since.entries() == []

@@ -1,7 +1,7 @@
 """How a server ends: on request, or because no worker can start."""
 
 import shutil
-from signal import SIGKILL, SIGSTOP, SIGTERM
+from signal import SIGKILL, SIGTERM
 
 from tests.recovery.rig import (
     assert_gone,
@@ -10,7 +10,7 @@ from tests.recovery.rig import (
     send_signal,
     serve_with_standby,
 )
-from tests.recovery.streams import BYSTANDERS, LENGTH, start_streams
+from tests.recovery.streams import LENGTH, frozen_streams
 from tests.servers import generate_body
 
 
@@ -22,7 +22,7 @@ def probes(server):
 def test_sigterm_drains_the_running_requests_even_through_a_recovery(checkpoint, undisturbed):
     with serve_with_standby(checkpoint("llava"), "--drain-timeout=300") as server:
         assert probes(server) == [200, 200, 200]
-        streams, children = start_streams(server, BYSTANDERS[:2]), children_of(server)
+        streams, children = frozen_streams(server), children_of(server)
         for process in (server.process, *children):  # as a service manager does
             process.send_signal(SIGTERM)
         server.wait_for(lambda info: info["state"] == "draining")
@@ -32,7 +32,7 @@ def test_sigterm_drains_the_running_requests_even_through_a_recovery(checkpoint,
         send_signal(server, "engine", SIGKILL)
         server.wait_for(lambda info: info["engine_restarts"] and info["engine_pids"])
         children += children_of(server)
-        for stream, answer in zip(streams, undisturbed, strict=False):
+        for stream, answer in zip(streams, undisturbed, strict=True):
             stream.wait_for_end().assert_follows(answer)
             assert len(stream.ids) == LENGTH
         assert server.process.wait(60) == 0
@@ -41,8 +41,7 @@ def test_sigterm_drains_the_running_requests_even_through_a_recovery(checkpoint,
 
 def test_requests_that_outlast_the_drain_get_a_503(checkpoint):
     with serve_with_standby(checkpoint("llava"), "--drain-timeout=0.5", standby=False) as server:
-        streams, children = start_streams(server), children_of(server)
-        send_signal(server, "engine", SIGSTOP)
+        streams, children = frozen_streams(server), children_of(server)
         server.process.send_signal(SIGTERM)
         assert [stream.wait_for_end().error["code"] for stream in streams] == [503] * 4
         assert server.process.wait(60) == 0
@@ -52,7 +51,7 @@ def test_requests_that_outlast_the_drain_get_a_503(checkpoint):
 def test_when_no_worker_can_start_the_server_says_so_and_exits(checkpoint, tmp_path):
     model = shutil.copytree(checkpoint("llava"), tmp_path / "model")
     with serve_with_standby(model) as server:
-        streams, children = start_streams(server), children_of(server)
+        streams, children = frozen_streams(server), children_of(server)
         (model / "model.safetensors").unlink()
         send_signal(server, "keeper", SIGKILL)
 
