@@ -42,7 +42,7 @@ class JsonList:
         return self.raw()
 
     def raw(self) -> msgspec.Raw:
-        return msgspec.Raw(b"[%b]" % self._encoded)
+        return msgspec.Raw(b"".join((b"[", self._encoded, b"]")))
 
 
 def event(content: Any) -> bytes:

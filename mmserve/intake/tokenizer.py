@@ -62,7 +62,7 @@ class Tokenizer:
         # It is decoded after a letter, since a text's first token would lose its leading space.
         text = self.decode([*self._letter, id]).removeprefix(self.decode(self._letter))
         if "\ufffd" in text:
-            token = self._backend.id_to_token(id)
+            token = str(self._backend.id_to_token(id))
             if byte := _BYTE_TOKEN.fullmatch(token):
                 return bytes.fromhex(byte[1])
             if set(token) <= _BYTES.keys():

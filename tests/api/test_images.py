@@ -65,13 +65,14 @@ def test_every_spelling_of_an_image_gives_the_same_answer(server):
         ("", "empty"),
         (encoded(b"<html></html>"), "HTML"),
         (encoded(jpeg(picture(90, 60))[:-300]), "truncated"),
-        ("http://127.0.0.1:0/cat.png", "does not fetch"),
+        ("SERVER/health", "does not fetch"),
         (f"file://{__file__}", "does not fetch"),
         (__file__, "paths are never opened"),
     ],
     ids=range(10),
 )
 def test_a_bad_image_is_refused_and_named(server, source, cause):
+    source = source.replace("SERVER/", f"{server.url}/")
     body = generate_body(["Hi", "<image>"], image_data=[[], [source]], stream=True)
     assert_refused(server.post(body), "image_data[1][0]", cause)
     body = chat_body("Hi", image_part(source), stream=True)
