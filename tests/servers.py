@@ -46,7 +46,7 @@ class Server:
         """The events of a stream, as they arrive."""
         with self.http.stream("POST", path, json=body | {"stream": True}) as response:
             assert response.status_code == 200, response.read()
-            for line in response.iter_lines():
+            for line in lines_of(response):
                 if line == "data: [DONE]":
                     return
                 if line:
@@ -83,6 +83,14 @@ def serve(model, *flags, device="cpu", standby=False, env=None):
                     yield server
         finally:
             print(Path(log.name).read_text())
+
+
+def lines_of(response):
+    """httpx's own lines also end at U+2028 and the like, which a JSON string may hold."""
+    rest = ""
+    for text in response.iter_text():
+        *lines, rest = (rest + text).split("\n")
+        yield from lines
 
 
 def generate_body(text=None, images=(), sampling=None, **fields):

@@ -1,8 +1,8 @@
 """LoRA in Triton, as two launches: x to its few values under A, and those back out under B.
 
-A program takes a block of neighbouring rows, and goes through the slots that occur in it. In a prompt
-that is one slot. Among decodes it is many, and since the device is then nearly idle, each slot gets a
-lane of programs of its own.
+A program takes a block of neighbouring rows, and goes through the slots that occur in it. In a
+prompt that is one slot. Among decodes it is many, and since the device is then nearly idle, each
+slot gets a lane of programs of its own.
 
 The first launch cuts the inputs into parts so that even one row spreads over the device. The second
 adds those parts in a fixed order, so results repeat exactly.

@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse, Response
 
 from mmserve.api import wire
-from mmserve.api.body import read_json, refuse_unsupported, validate
+from mmserve.api.body import read_body, refuse_unsupported, validate
 from mmserve.api.openapi import takes
 from mmserve.errors import InvalidRequest, RequestError
 from mmserve.intake.draft import Schema
@@ -32,7 +32,7 @@ def adapter_routes(service: Service) -> APIRouter:
     async def apply(change: Change, request: Request) -> str | RequestError:
         try:
             with service.lease() as lease:
-                return await change(service, await read_json(request, lease, service.settings))
+                return await change(service, await read_body(request, lease, service.settings, dict))
         except RequestError as error:
             return error
         except ClientDisconnect:

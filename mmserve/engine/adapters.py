@@ -1,7 +1,7 @@
 """The adapters' slots on the device, and the requests that wait for one.
 
-A request reaches the scheduler only once its adapter is in a slot, and keeps that slot until it ends.
-So nobody else ever waits behind it.
+A request reaches the scheduler only once its adapter is in a slot, and keeps that slot until it
+ends. So nobody else ever waits behind it.
 """
 
 from dataclasses import dataclass, field
@@ -73,7 +73,7 @@ class AdapterSlots:
         return slot
 
     def _pick_closing(self, previous: _Slot | None) -> _Slot | None:
-        """One slot takes no newcomers until it is empty, or busy adapters would keep all for ever."""
+        """One slot takes no newcomers until it is empty, or busy adapters would keep them all."""
         busy = [slot for slot in self._slots if slot.users]
         if previous in busy:
             return previous

@@ -23,7 +23,7 @@ def main(sock: socket.socket) -> None:
         except StartupError as error:
             channel.send(AdapterRead(refusal=str(error)))
             continue
-        with open(os.memfd_create("mmserve-adapter"), "wb") as memory:
+        with os.fdopen(os.memfd_create("mmserve-adapter"), "wb") as memory:
             memory.write(values.view(torch.uint8).numpy().data)
             memory.flush()
             channel.send(AdapterRead(packed), [memory.fileno()])

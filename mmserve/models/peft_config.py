@@ -1,4 +1,4 @@
-"""An adapter's `adapter_config.json`. Every option in it is applied, harmless, or refused by name."""
+"""An adapter's `adapter_config.json`. Every option is applied, harmless, or refused by name."""
 
 import math
 import re

@@ -1,4 +1,4 @@
-"""The memory that outlives a worker: the weights, and pools of KV, features, history and adapters."""
+"""What outlives a worker: the weights, and the pools of KV, features, history and adapters."""
 
 from math import prod
 
