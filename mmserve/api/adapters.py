@@ -32,7 +32,9 @@ def adapter_routes(service: Service) -> APIRouter:
     async def apply(change: Change, request: Request) -> str | RequestError:
         try:
             with service.lease() as lease:
-                return await change(service, await read_body(request, lease, service.settings, dict))
+                return await change(
+                    service, await read_body(request, lease, service.settings, dict)
+                )
         except RequestError as error:
             return error
         except ClientDisconnect:

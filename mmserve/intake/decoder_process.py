@@ -6,13 +6,16 @@ import socket
 from msgspec import Struct
 
 from mmserve.drills import fail_on_host, parse_faults
-from mmserve.ipc.channel import Channel
+from mmserve.ipc.channel import Channel, close_all
 from mmserve_vision.decode import BadImage, decode, prepare_process, write_pixels
 from mmserve_vision.layout import Size
 
+_MOST_SPARE_BYTES = 64 << 20
+
 
 class Job(Struct, array_like=True):
-    data: bytes
+    """Comes with a memfd that holds the file."""
+
     max_pixels: int
     faults: tuple[str, ...]
 
@@ -29,20 +32,28 @@ def main(sock: socket.socket) -> None:
     prepare_process()
     channel = Channel(sock, Job)
     channel.send(Result())
+    spare_bytes = 0
     while True:
-        _do(channel.receive()[0], channel)
+        pixels = os.memfd_create("mmserve-pixels")
+        # Fresh pages cost more than filling them does, so they are taken while nobody waits.
+        # The next image is likely to be as large as the last.
+        if 0 < spare_bytes <= _MOST_SPARE_BYTES:
+            os.posix_fallocate(pixels, 0, spare_bytes)
+        job, (file,) = channel.receive()
+        result = _do(job, os.pread(file, os.fstat(file).st_size, 0), pixels)
+        channel.send(result, [] if result.refusal else [pixels])
+        close_all([file, pixels])
+        spare_bytes = 3 * result.size[0] * result.size[1]
 
 
-def _do(job: Job, channel: Channel) -> None:
+def _do(job: Job, data: bytes, pixels: int) -> Result:
     try:
-        image = decode(job.data, job.max_pixels)
+        image = decode(data, job.max_pixels)
     except BadImage as error:
-        channel.send(Result(refusal=str(error)))
-        return
+        return Result(refusal=str(error))
     for kind, trigger, width in parse_faults(job.faults):
         if trigger == "decoder" and image.width == width:
             fail_on_host(kind)
-    pixels = os.memfd_create("mmserve-pixels")
+    os.ftruncate(pixels, 3 * image.width * image.height)
     write_pixels(image, pixels)
-    channel.send(Result(image.size), [pixels])
-    os.close(pixels)
+    return Result(image.size)

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 from contextlib import suppress
+from typing import BinaryIO
 
 from mmserve.errors import Unavailable
 from mmserve.intake.decoder_process import Job, Result
@@ -13,6 +14,7 @@ from mmserve.settings import Settings
 from mmserve_vision.layout import Size
 
 _START_SECONDS = 60
+_INLINE_BYTES = 1 << 19
 
 log = logging.getLogger(__name__)
 
@@ -37,10 +39,13 @@ class _Decoder(Child):
         super().__init__("mmserve.intake.decoder_process", Result)
         self._has_started = False
 
-    async def ask(self, job: Job, seconds: float) -> Decoded:
+    async def ask(self, job: Job, data: bytes, seconds: float) -> Decoded:
         if not self._has_started:
             await self._await_start()
-        self.channel.send(job)
+        # Through the socket, a photo would take a dozen turns of a busy event loop.
+        is_small = len(data) <= _INLINE_BYTES
+        with _in_memory(data) if is_small else await asyncio.to_thread(_in_memory, data) as file:
+            self.channel.send(job, [file.fileno()])
         try:
             async with asyncio.timeout(seconds):
                 result, descriptors = await self.channel.receive()
@@ -68,7 +73,7 @@ class DecoderPool:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         cores = len(os.sched_getaffinity(0))
-        self.size = settings.image_decoders or min(max(2, cores * 3 // 4), 16)
+        self.size = settings.image_decoders or min(max(2, cores), 16)
         self._idle: list[_Decoder] = []  # the last one used has the warmest memory, and goes next
         self._busy: set[_Decoder] = set()
         self._vacancies = asyncio.Semaphore(self.size)
@@ -104,13 +109,12 @@ class DecoderPool:
         await asyncio.gather(*self._jobs, return_exceptions=True)
 
     async def _run(self, data: bytes, request: str) -> Decoded:
-        job = Job(data, self._settings.max_image_pixels, self._settings.inject_fault)
         self._replace_dead()
         try:
             # A first crash may be due to a kill from outside, or to an earlier image.
             with suppress(_Crashed, OSError):
-                return await self._attempt(job, self._idle.pop() if self._idle else None)
-            return await self._attempt(job, None)
+                return await self._attempt(data, self._idle.pop() if self._idle else None)
+            return await self._attempt(data, None)
         except (_Crashed, _Hung) as error:
             log.warning("Request %r: %s. The decoder is replaced.", request, error)
             raise Undecodable(str(error)) from None
@@ -120,14 +124,15 @@ class DecoderPool:
         finally:
             self._replace_dead()
 
-    async def _attempt(self, job: Job, decoder: _Decoder | None) -> Decoded:
+    async def _attempt(self, data: bytes, decoder: _Decoder | None) -> Decoded:
         """With no decoder given, it takes a new one."""
         if not self._is_open:
             raise Unavailable("the server is shutting down")
         decoder = decoder or _Decoder()
         self._busy.add(decoder)
         try:
-            return await decoder.ask(job, self._settings.image_timeout)
+            job = Job(self._settings.max_image_pixels, self._settings.inject_fault)
+            return await decoder.ask(job, data, self._settings.image_timeout)
         finally:
             self._busy.remove(decoder)
             if decoder.alive:
@@ -140,6 +145,13 @@ class DecoderPool:
         with suppress(OSError):  # the next image tries again, and reports it
             while self._is_open and len(self._idle) + len(self._busy) < self.size:
                 self._idle.insert(0, _Decoder())
+
+
+def _in_memory(data: bytes) -> BinaryIO:
+    file = os.fdopen(os.memfd_create("mmserve-file"), "wb")
+    file.write(data)
+    file.flush()
+    return file
 
 
 def _drop_result(job: "asyncio.Task[Decoded]") -> None:

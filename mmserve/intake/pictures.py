@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections import OrderedDict
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from mmserve.intake.decoders import DecoderPool
@@ -31,6 +32,7 @@ class Pictures:
         self._sizes: OrderedDict[bytes, Size] = OrderedDict()
         self._pixels: dict[Picture, tuple[Size, int]] = {}
         self._pixel_bytes = 0
+        self._closer = ThreadPoolExecutor(1)
 
     def hold(self, content_hash: bytes, data: bytes) -> Picture:
         picture = self._live.setdefault(content_hash, Picture(content_hash, data))
@@ -82,4 +84,4 @@ class Pictures:
         if picture in self._pixels:
             (width, height), descriptor = self._pixels.pop(picture)
             self._pixel_bytes -= 3 * width * height
-            os.close(descriptor)
+            self._closer.submit(os.close, descriptor)  # freeing a photo's pages takes 4 ms
