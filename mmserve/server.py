@@ -11,6 +11,7 @@ from contextlib import contextmanager
 import uvicorn
 
 from mmserve.api.app import build_app
+from mmserve.api.connection import connection_class
 from mmserve.display import Display
 from mmserve.service import Service
 
@@ -31,6 +32,7 @@ async def serve(service: Service, listener: socket.socket) -> None:
     """Returns after a signal and a drain. Raises StartupError when no worker can start."""
     config = uvicorn.Config(
         build_app(service),
+        http=connection_class(service.settings.client_timeout),
         log_config=None,
         access_log=False,
         lifespan="off",

@@ -38,8 +38,8 @@ def add_low_rank_triton(
     rank_blocks = triton.cdiv(max_rank, _RANKS.value)
     low = x.new_empty(parts * rank_blocks * _SPLITS.value, rows, _RANKS.value, dtype=torch.float32)
     grid = triton.cdiv(rows, _ROWS.value), len(pool) if rows <= _FEW_ROWS else 1
-    shared = (low, pool, pool.stride(0), table, len(pool) + 1, slots, rows // len(slots), rows)
-    shared += (rank_blocks, inputs)
+    routes = (pool, pool.stride(0), table, len(pool) + 1, slots, rows // len(slots))
+    shared = (low, *routes, rows, rank_blocks, inputs)
     _shrink[len(low), *grid](x, *shared, _INPUT_BYTES // x.itemsize, num_stages=3)
     tiles = sum(triton.cdiv(width, _COLUMNS) for width in widths)
     _expand[tiles, *grid](y, *shared, y.shape[1], widths[0], widths[-1], _COLUMNS, num_stages=1)

@@ -71,7 +71,7 @@ def _read_layers(folder: Path, model: Model) -> dict[Site, tuple[str, dict[str, 
             raise StartupError(f"{key} has a value that is not finite, or is over {_LARGEST:g}")
         modules[match[1]][match[2]] = tensor
 
-    layers = {}
+    layers: dict[Site, tuple[str, dict[str, Tensor]]] = {}
     for module, tensors in modules.items():
         name = model.canonical_name(module)
         if model.tower and model.tower.is_unused(name):

@@ -105,7 +105,7 @@ class Supervisor:
 
     def activation(self) -> Activate:
         accused = self._verdict.accused
-        return Activate(self._verdict.batch_cap, bool(accused and accused.order.pictures))
+        return Activate(self._verdict.batch_cap, bool(accused and accused.order.request.images))
 
     def on_active(self, worker: Worker, plan: MemoryPlan) -> None:
         if accused := self._verdict.accused:
