@@ -102,7 +102,7 @@ class FakeRunner:
         )
         outcome = Outcome([], [], {}, {})
         for encode in plan.encodes:
-            self._encode(*encode)
+            self._encode(encode.features, encode.start, encode.end)
         for chunk in plan.chunks:
             if chunk.end > chunk.start:
                 self._run(chunk, outcome)

@@ -11,7 +11,7 @@ RED, BLUE = picture("red", tokens=2 * PAGE_SIZE), picture("blue", tokens=2 * PAG
 
 
 def tiles_encoded(rig):
-    return sum(end - start for plan in rig.runner.plans for _, start, end in plan.encodes)
+    return sum(end - start for plan in rig.runner.plans for _, start, end, _ in plan.encodes)
 
 
 def test_a_repeated_prompt_is_reused_up_to_the_page_of_its_last_token():
