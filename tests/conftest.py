@@ -17,6 +17,18 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that share a server go to one worker: a file's, or one model's within a file."""
+    for item in items:
+        folder = item.path.parent.name
+        parameters = item.callspec.params if hasattr(item, "callspec") else {}
+        model = parameters.get("folder") or parameters.get("family") or ""
+        group = folder if folder in ("api", "recovery", "tools") else f"{item.path.stem}-{model}"
+        if item.path.stem != "test_half_precision" and folder != "kernels":
+            item.add_marker(pytest.mark.xdist_group(group))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
