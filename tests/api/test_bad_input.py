@@ -77,7 +77,7 @@ BAD_GENERATE = [
     ("return_logprob", {"return_logprob": [True, True]}, "2 entries for 1"),
     ("rid", {"text": ["a", "b"], "rid": ["same", "same"]}, "same"),
     ("rid", {"rid": "\ud800"}, "surrogate"),
-    ("lora_path", {"text": ["a", "b"], "lora_path": ["x", None]}, "not supported"),
+    ("lora_path[0]", {"text": ["a", "b"], "lora_path": ["x", None]}, "no adapter"),
     ("custom_logit_processor", {"custom_logit_processor": "x"}, "not supported"),
 ]
 
