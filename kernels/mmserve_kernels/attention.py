@@ -4,13 +4,18 @@ Cache slots that a query does not see may hold anything, NaN included. Neither i
 reads a slot outside its entry's context, since masking a score does not hide a NaN value.
 """
 
+from functools import partial
+
 from torch import Tensor
 
+from mmserve_kernels import attention_shapes
 from mmserve_kernels.attention_batch import AttentionBatch
 from mmserve_kernels.attention_decode import launch_decode
 from mmserve_kernels.attention_prefill import launch_prefill
-from mmserve_kernels.attention_shapes import QUERY_TILE, DecodeShape, PrefillShape
+from mmserve_kernels.attention_shapes import QUERY_TILE, DecodeShape, PrefillShape, with_fallback
 from mmserve_kernels.attention_twin import paged_attention_torch
+from mmserve_kernels.device import device_limits
+from mmserve_kernels.fallback import kernel_or_twin, launch_first
 
 __all__ = [
     "QUERY_TILE",
@@ -33,10 +38,10 @@ def paged_attention(
     """Write the rows of `out` that belong to a live entry, and leave the others alone.
 
     `q` is [tokens, heads, head_size] and may be strided; `out` is contiguous, as are the
-    [pages, kv_heads, page_size, head_size] caches. With a `window`, a query sees that many
-    positions, itself included.
+    [pages, kv_heads, page_size, head_size] caches, which may be FP8. With a `window`, a query sees
+    that many positions, itself included.
     """
-    implementation = paged_attention_triton if q.is_cuda else paged_attention_torch
+    implementation = kernel_or_twin(paged_attention_triton, paged_attention_torch, q)
     implementation(q, keys, values, batch, scale, window, out)
 
 
@@ -52,7 +57,15 @@ def paged_attention_triton(
     prefill_shape: PrefillShape | None = None,
 ) -> None:
     decodes, tiles, counts, pages = batch.decodes, batch.tiles, batch.counts, batch.pages
+    (_, heads, head_size), room = q.shape, device_limits(q.device).shared_memory
     if tiles.shape[0]:
-        launch_prefill(q, keys, values, tiles, counts, pages, scale, window, out, prefill_shape)
+        prefill_shape = prefill_shape or attention_shapes.prefill_shape(head_size, q.dtype, room)
+        launch = partial(launch_prefill, q, keys, values, tiles, counts, pages, scale, window, out)
+        launch_first("prefill attention", with_fallback(prefill_shape), launch, q.device)
     if decodes.shape[0]:
-        launch_decode(q, keys, values, decodes, counts, pages, scale, window, out, decode_shape)
+        group = heads // keys.shape[1]
+        decode_shape = decode_shape or attention_shapes.decode_shape(
+            head_size, group, q.dtype, room
+        )
+        launch = partial(launch_decode, q, keys, values, decodes, counts, pages, scale, window, out)
+        launch_first("decode attention", with_fallback(decode_shape), launch, q.device)

@@ -1,21 +1,17 @@
 """Attention for one new token a sequence. The heads that share keys are the rows of one dot.
 
-When sequences are too few to fill the device, each context is split among several programs. Each
-writes its partial result to scratch and counts itself in, and whichever arrives last merges them
-and zeroes the count for the next launch. No program waits for another, and the merge runs in a
-fixed order, so the result does not depend on who was last.
-
-A device has one set of counts: launches must not overlap, as they could on two streams.
+When sequences are too few to fill the device, each context is split among several programs.
 """
 
-from functools import cache
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from mmserve_kernels.attention_shapes import DecodeShape, decode_shape
+from mmserve_kernels.arrivals import arrival_counts, arrives_last
+from mmserve_kernels.attention_shapes import DecodeShape
 from mmserve_kernels.attention_softmax import LOG2_E, attend_range, empty_softmax
 from mmserve_kernels.device import block_size, device_limits
 
@@ -32,17 +28,16 @@ def launch_decode(
     scale: float,
     window: int | None,
     out: Tensor,
-    shape: DecodeShape | None,
-) -> None:
+    shape: DecodeShape,
+) -> Any:
     _, kv_heads, page_size, head_size = keys.shape
     group, device = q.shape[1] // kv_heads, q.device
     limits = device_limits(device)
-    shape = shape or decode_shape(head_size, group, q.dtype, limits.shared_memory)
     max_programs = limits.multiprocessors * shape.programs_per_multiprocessor
     programs = min(decodes.shape[0] * kv_heads * shape.max_splits, max_programs)
     scratch = torch.empty(programs * group * (head_size + 1), dtype=torch.float32, device=device)
     dims = block_size(head_size)
-    _decode_kernel[(programs,)](
+    return _decode_kernel[(programs,)](
         q,
         q.stride(0),
         q.stride(1),
@@ -53,7 +48,7 @@ def launch_decode(
         pages,
         out,
         scratch,
-        _arrival_counts(device, max_programs),
+        arrival_counts(device, max_programs),
         scale * LOG2_E,
         GROUP=group,
         KV_HEADS=kv_heads,
@@ -68,14 +63,6 @@ def launch_decode(
         num_warps=shape.warps,
         num_stages=shape.stages,
     )
-
-
-@cache
-def _arrival_counts(device: torch.device, size: int) -> Tensor:
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        # A capture would only record the zeroing, and leave the counts undefined until a replay.
-        raise RuntimeError("decode attention must run once before it is captured in a graph")
-    return torch.zeros(size, dtype=torch.int32, device=device)
 
 
 @triton.jit(do_not_specialize_on_alignment=["decodes", "counts", "pages"])
@@ -152,7 +139,7 @@ def _decode_kernel(
                 rows = first_row + split * GROUP + heads
                 tl.store(partials + rows[:, None] * HEAD_SIZE + dims, attended, exists)
                 tl.store(log_totals + rows, peak + tl.log2(total), heads < GROUP)
-                if _arrives_last(arrivals + context, used_splits):
+                if arrives_last(arrivals + context, used_splits):
                     _merge_splits(
                         partials + first_row * HEAD_SIZE,
                         log_totals + first_row,
@@ -164,17 +151,6 @@ def _decode_kernel(
                         MERGE_HEADS,
                         BLOCK_DIMS,
                     )
-
-
-@triton.jit
-def _arrives_last(count: tl.tensor, expected: tl.tensor) -> tl.tensor:
-    """Publish this program's stores. The last of `expected` programs sees those of them all."""
-    # One thread performs the atomic, so the barriers extend its ordering to the others.
-    tl.debug_barrier()
-    is_last = tl.atomic_add(count, 1, sem="acq_rel", scope="gpu") == expected - 1
-    tl.debug_barrier()
-    tl.store(count, 0, is_last)
-    return is_last
 
 
 @triton.jit

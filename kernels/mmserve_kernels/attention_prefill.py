@@ -1,10 +1,12 @@
 """Causal attention for tiles of queries: one head of one block of queries at a time."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from mmserve_kernels.attention_shapes import QUERY_TILE, PrefillShape, prefill_shape
+from mmserve_kernels.attention_shapes import QUERY_TILE, PrefillShape
 from mmserve_kernels.attention_softmax import LOG2_E, attend_range, empty_softmax
 from mmserve_kernels.device import block_size, device_limits
 
@@ -19,18 +21,17 @@ def launch_prefill(
     scale: float,
     window: int | None,
     out: Tensor,
-    shape: PrefillShape | None,
-) -> None:
+    shape: PrefillShape,
+) -> Any:
     _, kv_heads, page_size, head_size = keys.shape
     query_heads = q.shape[1]
     limits = device_limits(q.device)
-    shape = shape or prefill_shape(head_size, q.dtype, limits.shared_memory)
     blocks_per_tile = QUERY_TILE // shape.queries
     programs = min(
         tiles.shape[0] * blocks_per_tile * query_heads,
         limits.multiprocessors * shape.programs_per_multiprocessor,
     )
-    _prefill_kernel[(programs,)](
+    return _prefill_kernel[(programs,)](
         q,
         q.stride(0),
         q.stride(1),

@@ -1,7 +1,7 @@
 """Tile shapes for the attention kernels, chosen to fit the device's shared memory."""
 
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -15,6 +15,7 @@ _SMALLEST_DOT = 16
 # stages between the two levels. Five stages keep two blocks in flight, and three keep one.
 _TWO_BLOCKS_AHEAD = 5
 _ONE_BLOCK_AHEAD = 3
+_NO_BLOCK_AHEAD = 1
 
 
 class DecodeShape(NamedTuple):
@@ -32,6 +33,9 @@ class PrefillShape(NamedTuple):
     warps: int
     stages: int
     programs_per_multiprocessor: int  # bounds the grid, and so the cost of idle programs
+
+
+Shape = TypeVar("Shape", DecodeShape, PrefillShape)
 
 
 @cache
@@ -57,6 +61,15 @@ def prefill_shape(head_size: int, dtype: torch.dtype, shared_memory: int) -> Pre
         if _footprint(64, keys, 3, row_bytes) <= shared_memory:
             return PrefillShape(64, keys, 4, _TWO_BLOCKS_AHEAD, 8)
     return PrefillShape(32, 32, 4, _ONE_BLOCK_AHEAD, 8)
+
+
+@cache
+def with_fallback(shape: Shape) -> tuple[Shape, Shape]:
+    """The shape, and the smallest that can do its work."""
+    smallest = shape._replace(keys=_SMALLEST_DOT, warps=4, stages=_NO_BLOCK_AHEAD)
+    if isinstance(smallest, PrefillShape):
+        smallest = smallest._replace(queries=_SMALLEST_DOT)
+    return shape, smallest
 
 
 def _footprint(queries: int, keys: int, buffers: int, row_bytes: int) -> int:

@@ -57,7 +57,7 @@ def attend_range(
         rows = page.to(tl.int64) * (KV_HEADS * PAGE_SIZE) + in_page
         offsets = rows[:, None] * HEAD_SIZE + dims
 
-        k = tl.load(keys + offsets, readable, other=0.0)
+        k = tl.load(keys + offsets, readable, other=0.0).to(q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if MASKED:
             visible = positions[None, :] <= query_positions
@@ -71,6 +71,6 @@ def attend_range(
         total = total * decay + tl.sum(weights, 1)
         peak = new_peak
 
-        v = tl.load(values + offsets, readable, other=0.0)
+        v = tl.load(values + offsets, readable, other=0.0).to(q.dtype)
         weighted = tl.dot(weights.to(v.dtype), v, weighted * decay[:, None], input_precision="ieee")
     return weighted, peak, total

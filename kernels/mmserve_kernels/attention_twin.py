@@ -47,7 +47,7 @@ def paged_attention_torch(
     for tokens, rows, visible in tiles:
         # KV heads are the batch, and a group's query heads share their keys through a zero stride.
         k, v = (
-            F.embedding(rows, cache).transpose(0, 1).expand(-1, q.shape[2], -1, -1)
+            F.embedding(rows, cache).to(q.dtype).transpose(0, 1).expand(-1, q.shape[2], -1, -1)
             for cache in (keys, values)
         )
         queries = q[tokens].permute(1, 2, 0, 3)
@@ -56,7 +56,7 @@ def paged_attention_torch(
 
     for tokens, rows, visible in decodes:
         # A group's query heads take the place of query positions.
-        k, v = torch.embedding(keys, rows), torch.embedding(values, rows)
+        k, v = torch.embedding(keys, rows).to(q.dtype), torch.embedding(values, rows).to(q.dtype)
         out[tokens] = F.scaled_dot_product_attention(q[tokens], k, v, visible, scale=scale)
 
 

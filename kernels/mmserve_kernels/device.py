@@ -1,10 +1,13 @@
 """The facts about a device from which kernels choose their shapes."""
 
+import os
 from functools import cache
 from typing import NamedTuple
 
 import torch
 import triton
+
+LIMIT_VARIABLE = "MMSERVE_SHARED_MEMORY_KB"
 
 
 class DeviceLimits(NamedTuple):
@@ -23,7 +26,17 @@ def device_limits(device: torch.device) -> DeviceLimits:
     index = torch.cuda.current_device() if device.index is None else device.index
     # Asked of Triton, since this is the limit that it enforces at a launch.
     properties = triton.runtime.driver.active.utils.get_device_properties(index)
-    return DeviceLimits(properties["multiprocessor_count"], properties["max_shared_mem"])
+    return DeviceLimits(properties["multiprocessor_count"], _lowered(properties["max_shared_mem"]))
+
+
+def _lowered(shared_memory: int) -> int:
+    """Lets a large GPU stand in for a smaller one."""
+    forced = os.environ.get(LIMIT_VARIABLE)
+    if not forced:
+        return shared_memory
+    if not forced.isdecimal():
+        raise ValueError(f"{LIMIT_VARIABLE} must be a whole number, not {forced!r}")
+    return min(shared_memory, int(forced) * 1024)
 
 
 def block_size(extent: int) -> int:

@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mmserve_kernels.fallback import kernel_or_twin
+
 _BLOCK = 1024
 
 
@@ -19,7 +21,7 @@ def embed(
 
     All tensors are contiguous.
     """
-    (embed_triton if out.is_cuda else embed_torch)(sources, table, features, last_tokens, out)
+    kernel_or_twin(embed_triton, embed_torch, out)(sources, table, features, last_tokens, out)
 
 
 def embed_torch(

@@ -6,12 +6,14 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
+from mmserve_kernels.fallback import kernel_or_twin
+
 
 def layer_norm(
     stream: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor, eps: float
 ) -> Tensor:
     """Add `update` to `stream` in place, and return the sum normalised. Both are contiguous."""
-    implementation = layer_norm_triton if stream.is_cuda else layer_norm_torch
+    implementation = kernel_or_twin(layer_norm_triton, layer_norm_torch, stream)
     return implementation(stream, update, weight, bias, eps)
 
 

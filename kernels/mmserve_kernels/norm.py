@@ -6,6 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from mmserve_kernels.device import block_size
+from mmserve_kernels.fallback import kernel_or_twin
+from mmserve_kernels.fp8_rows import Fp8Rows, quantize_rows_torch, row_warps, store_row
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
@@ -13,7 +15,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = No
 
     As in transformers, a row is normalised in fp32 and rounded before the weight is applied.
     """
-    return (rms_norm_triton if x.is_cuda else rms_norm_torch)(x, weight, eps, residual)
+    return kernel_or_twin(rms_norm_triton, rms_norm_torch, x)(x, weight, eps, residual)
 
 
 def rms_norm_torch(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
@@ -24,15 +26,47 @@ def rms_norm_torch(x: Tensor, weight: Tensor, eps: float, residual: Tensor | Non
 def rms_norm_triton(
     x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None
 ) -> Tensor:
+    out = x.new_empty(x.shape)
+    _launch(x, weight, eps, residual, out, None, None)
+    return out
+
+
+def rms_norm_fp8(
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, limit: float
+) -> Fp8Rows:
+    """`rms_norm` and then `quantize_rows`, in one pass."""
+    implementation = kernel_or_twin(rms_norm_fp8_triton, rms_norm_fp8_torch, x)
+    return implementation(x, weight, eps, residual, limit)
+
+
+def rms_norm_fp8_torch(
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, limit: float
+) -> Fp8Rows:
+    return quantize_rows_torch(rms_norm_torch(x, weight, eps, residual), limit)
+
+
+def rms_norm_fp8_triton(
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, limit: float
+) -> Fp8Rows:
+    out = Fp8Rows.empty(x, x.shape[1])
+    _launch(x, weight, eps, residual, out.values, out.scales, limit)
+    return out
+
+
+def _launch(
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    residual: Tensor | None,
+    out: Tensor,
+    scales: Tensor | None,
+    limit: float | None,
+) -> None:
     tokens, width = x.shape
-    out = torch.empty((tokens, width), dtype=x.dtype, device=x.device)
     residual_stride = 0 if residual is None else residual.stride(0)
     block = block_size(width)
-    warps = min(max(block // 512, 1), 16)
-    _rms_norm_kernel[(tokens,)](
-        x, x.stride(0), residual, residual_stride, weight, out, eps, width, block, num_warps=warps
-    )
-    return out
+    operands = x, x.stride(0), residual, residual_stride, weight, out, scales, limit
+    _rms_norm_kernel[(tokens,)](*operands, eps, width, block, num_warps=row_warps(block))
 
 
 @triton.jit
@@ -43,6 +77,8 @@ def _rms_norm_kernel(
     residual_stride: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
+    scales: tl.tensor,
+    limit: tl.tensor,
     eps: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -61,4 +97,4 @@ def _rms_norm_kernel(
 
     wide = row.to(tl.float32)
     normalised = wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps)
-    tl.store(out + token * WIDTH + columns, normalised.to(row.dtype) * gain, in_row)
+    store_row(normalised.to(row.dtype) * gain, out, scales, limit, token, columns, WIDTH)

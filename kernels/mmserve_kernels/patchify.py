@@ -10,6 +10,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mmserve_kernels.fallback import kernel_or_twin
+
 Colour = tuple[float, float, float]
 
 
@@ -22,7 +24,7 @@ def patchify(
     tiles: Tensor, patch: int, scale: float, mean: Colour, std: Colour, dtype: torch.dtype
 ) -> Tensor:
     """Turn uint8 [n, S, S, 3] into [n, (S // patch) ** 2, padded_patch_length(patch)]."""
-    implementation = patchify_triton if tiles.is_cuda else patchify_torch
+    implementation = kernel_or_twin(patchify_triton, patchify_torch, tiles)
     return implementation(tiles, patch, scale, mean, std, dtype)
 
 

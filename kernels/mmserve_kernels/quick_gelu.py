@@ -4,12 +4,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mmserve_kernels.fallback import kernel_or_twin
+
 _BLOCK = 2048
 
 
 def quick_gelu(values: Tensor) -> Tensor:
     """Overwrite a contiguous tensor with its activation, and return it."""
-    return quick_gelu_triton(values) if values.is_cuda else quick_gelu_torch(values)
+    return kernel_or_twin(quick_gelu_triton, quick_gelu_torch, values)(values)
 
 
 def quick_gelu_torch(values: Tensor) -> Tensor:

@@ -17,6 +17,8 @@ from PIL import Image
 from PIL.Image import Resampling
 from torch import Tensor
 
+from mmserve_kernels.fallback import kernel_or_twin
+
 Size = tuple[int, int]  # width, height
 Floats = NDArray[np.float64]
 
@@ -31,11 +33,12 @@ def resize(pixels: Tensor, size: Size, resample: int) -> Tensor:
         raise ValueError(f"resampling filter {resample} is not supported")
     if min(size) < 1:
         raise ValueError(f"cannot resize to {size[0]}x{size[1]}")
-    return (resize_triton if pixels.is_cuda else resize_pillow)(pixels, size, resample)
+    return kernel_or_twin(resize_triton, resize_pillow, pixels)(pixels, size, resample)
 
 
 def resize_pillow(pixels: Tensor, size: Size, resample: int) -> Tensor:
-    return torch.from_numpy(np.array(Image.fromarray(pixels.numpy()).resize(size, resample)))
+    resized = Image.fromarray(pixels.cpu().numpy()).resize(size, resample)
+    return torch.from_numpy(np.array(resized)).to(pixels.device)
 
 
 def resize_triton(pixels: Tensor, size: Size, resample: int) -> Tensor:

@@ -9,6 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from mmserve_kernels.device import block_size
+from mmserve_kernels.fallback import kernel_or_twin
+from mmserve_kernels.fp8_rows import narrow, narrow_torch
 
 _HEADS_PER_PROGRAM = 16
 
@@ -31,7 +33,7 @@ def rope_and_store(qkv: Tensor, places: Places, keys: Tensor, values: Tensor) ->
     a head pairs with element i + head_size / 2. As in transformers, the rotation is computed in the
     model's dtype.
     """
-    implementation = rope_and_store_triton if qkv.is_cuda else rope_and_store_torch
+    implementation = kernel_or_twin(rope_and_store_triton, rope_and_store_torch, qkv)
     return implementation(qkv, places, keys, values)
 
 
@@ -46,8 +48,8 @@ def rope_and_store_torch(qkv: Tensor, places: Places, keys: Tensor, values: Tens
     q, k, v = heads.split_with_sizes([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
     if stored is not None:
         k, v = k[stored], v[stored]
-    keys.index_put_(slots, k)
-    values.index_put_(slots, v)
+    keys.index_put_(slots, narrow_torch(k, keys.dtype))
+    values.index_put_(slots, narrow_torch(v, values.dtype))
     return q
 
 
@@ -102,6 +104,7 @@ def _rope_and_store_kernel(
     BLOCK_PAIRS: tl.constexpr,
 ) -> None:
     HALF: tl.constexpr = HEAD_SIZE // 2
+    CACHED: tl.constexpr = keys.dtype.element_ty
     token = tl.program_id(0).to(tl.int64)
     position = tl.load(positions + token).to(tl.int64)
     slot = tl.load(slots + token).to(tl.int64)
@@ -129,10 +132,10 @@ def _rope_and_store_kernel(
         in_cache = (slot // PAGE_SIZE * KV_HEADS * PAGE_SIZE + slot % PAGE_SIZE) * HEAD_SIZE + pairs
         key = keys + in_cache + key_heads * (PAGE_SIZE * HEAD_SIZE)
         is_key = exists & (key_heads >= 0) & (value_heads < 0)
-        tl.store(key, rotated_first, is_key)
-        tl.store(key + HALF, rotated_second, is_key)
+        tl.store(key, narrow(rotated_first, CACHED), is_key)
+        tl.store(key + HALF, narrow(rotated_second, CACHED), is_key)
 
         value = values + in_cache + value_heads * (PAGE_SIZE * HEAD_SIZE)
         is_value = exists & (value_heads >= 0)
-        tl.store(value, first, is_value)
-        tl.store(value + HALF, second, is_value)
+        tl.store(value, narrow(first, CACHED), is_value)
+        tl.store(value + HALF, narrow(second, CACHED), is_value)

@@ -8,6 +8,7 @@ seed, output index and token id, so a replayed or re-batched request draws the s
 
 from torch import Tensor
 
+from mmserve_kernels.fallback import kernel_or_twin
 from mmserve_kernels.sampling_row import ROW_WORDS, pack_row
 from mmserve_kernels.sampling_triton import sample_triton
 from mmserve_kernels.sampling_twin import sample_torch
@@ -37,5 +38,5 @@ def sample(
 
     Logits that hold a NaN or +inf, or only -inf, give -1 in `out` and 0 in `last_tokens`.
     """
-    implementation = sample_triton if logits.is_cuda else sample_torch
+    implementation = kernel_or_twin(sample_triton, sample_torch, logits)
     implementation(logits, rows, heap, history, has_token, last_tokens, out)
