@@ -30,6 +30,10 @@ class Settings(Struct, frozen=True, kw_only=True):
         Literal["auto", "float32", "float", "bfloat16", "float16", "half"],
         _flag("auto is float32 on a CPU, and the checkpoint's 16-bit type on a GPU"),
     ] = "auto"
+    quantization: Annotated[Literal["fp8"], _flag("quantise the decoder as it loads")] | None = None
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8", "fp8_e4m3"], _flag("auto is --dtype; fp8 takes a byte a number")
+    ] = "auto"
     random_seed: Annotated[int, _flag("seeds the requests that bring no seed", ge=0)] | None = None
 
     # The address

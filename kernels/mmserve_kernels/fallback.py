@@ -26,9 +26,10 @@ _failed_shapes: set[tuple[str, Hashable]] = set()
 
 
 @contextmanager
-def trial() -> Iterator[None]:
+def trial(device: torch.device) -> Iterator[None]:
     """Launch every variant in here. Those that fail are never launched again."""
     global _on_trial
+    device_limits(device)  # a mistaken limit is an error, and no kernel's failure
     _on_trial = True
     try:
         yield

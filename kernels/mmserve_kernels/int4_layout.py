@@ -15,7 +15,8 @@ from torch import Tensor
 
 from mmserve_kernels.matmul_shapes import BLOCK_INPUTS
 
-GROUP_SIZES = (32, 64, BLOCK_INPUTS)
+MAX_GROUP_SIZE = BLOCK_INPUTS
+"""Groups may also be a half or a quarter of this."""
 
 
 class Int4Weight(NamedTuple):

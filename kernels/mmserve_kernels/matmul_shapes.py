@@ -10,6 +10,9 @@ BLOCK_INPUTS = 128
 VARIANT_ROWS = (16, 32, 64, 128, 256, 512, 513)
 """Products of these many rows launch every variant that any other would."""
 
+SPLIT_SCRATCH_BYTES = 32 << 20
+"""Bounds the partial tiles of one product: an fp32 tile for each program that is wanted."""
+
 
 class MatmulShape(NamedTuple):
     rows: int

@@ -31,6 +31,7 @@ class MemoryPlan(Struct, frozen=True, kw_only=True):
     staging_bytes: int
     budget_bytes: int
     table: tuple[tuple[str, int], ...]
+    fp8_cache: bool = False
 
 
 class SharedStore(Struct, frozen=True):

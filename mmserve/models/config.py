@@ -9,6 +9,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from mmserve.errors import StartupError
 from mmserve.models.hub import fetch_weights, read_json
+from mmserve.models.quantization.config import find_modules, read_quantization
 from mmserve.models.spec import DecoderSpec, ModelSpec
 from mmserve.settings import Settings
 from mmserve_vision import families
@@ -28,15 +29,18 @@ def read_spec(settings: Settings, folder: Path) -> ModelSpec:
     decoder = _read_decoder(text, tied=config.tie_word_embeddings)
     vision = None if config.model_type in _DECODER_TYPES else _read_vision(config, folder)
     dtype = config.dtype or text.dtype
-    dummy = settings.load_format == "dummy"
+    quantization = read_quantization(read_json(folder / "config.json"), settings.quantization)
+    context_length = _context_length(text, settings.context_length)
+    files = () if settings.load_format == "dummy" else fetch_weights(settings.model_path, folder)
     return ModelSpec(
         model_type=config.model_type,
         architectures=tuple(config.architectures or ()),
         decoder=decoder,
         vision=vision,
-        context_length=_context_length(text, settings.context_length),
+        context_length=context_length,
         saved_dtype=dtype and str(dtype).removeprefix("torch."),
-        weight_files=() if dummy else fetch_weights(settings.model_path, folder),
+        weight_files=files,
+        quantization=find_modules(quantization, files),
     )
 
 
@@ -50,8 +54,6 @@ def _read_config(name: str, folder: Path) -> Any:
     if not raw:
         raise StartupError(f"{name} has no config.json")
     _require(raw.get("model_type"), (*families.MODEL_TYPES, *_DECODER_TYPES), "the architecture")
-    if "quantization_config" in raw:
-        raise StartupError(f"{name} has a quantization_config; quantised weights are not supported")
     if "mm_vision_tower" in raw:
         raise StartupError(
             f"{name} is in the original LLaVA format, which is not supported; "

@@ -1,12 +1,12 @@
 """The text decoder that Llama, Mistral and Qwen2 share."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from mmserve.models.spec import DecoderSpec
-from mmserve_kernels.activation import gated_activation
+from mmserve_kernels.activation import Activation, gated_activation
 from mmserve_kernels.attention import AttentionBatch, paged_attention
 from mmserve_kernels.linear import linear
 from mmserve_kernels.norm import rms_norm
@@ -14,6 +14,9 @@ from mmserve_kernels.rope import Places, rope_and_store
 
 Cache = tuple[Tensor, Tensor]
 """One layer's keys and values."""
+
+Input = Any
+"""Rows in the form that one projection takes: a tensor, unless that projection is FP8."""
 
 
 class Tokens(NamedTuple):
@@ -32,14 +35,26 @@ def _weight(*shape: int) -> nn.Parameter:
 class Projection(nn.Module):
     """One matrix product for one or more of a checkpoint's linear layers, by name and width."""
 
+    needs_plain_input = False
+    """Keeps `normalise` and `activate` from quantising, so that `forward` gets a tensor."""
+
     def __init__(self, inputs: int, parts: dict[str, int], bias: bool) -> None:
         super().__init__()
-        self.parts = parts
+        self.inputs, self.parts = inputs, parts
         self.weight = _weight(sum(parts.values()), inputs)
         self.bias = _weight(sum(parts.values())) if bias else None
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Input) -> Tensor:
+        return self.multiply(x)
+
+    def multiply(self, x: Input) -> Tensor:
         return linear(x, self.weight, self.bias)
+
+    def normalise(self, x: Tensor, gain: Tensor, eps: float, residual: Tensor | None) -> Input:
+        return rms_norm(x, gain, eps, residual)
+
+    def activate(self, gate_up: Tensor, kind: Activation) -> Input:
+        return gated_activation(gate_up, kind)
 
     def checkpoint_views(self) -> dict[str, Tensor]:
         return {
@@ -66,9 +81,9 @@ class Layer(nn.Module):
     def attend(self, update: Tensor | None, tokens: Tokens, cache: Cache) -> None:
         """Adds the previous layer's update to the residual, and fills `tokens.attended`."""
         if update is None:
-            x = rms_norm(tokens.residual, self.attention_norm, self.spec.norm_eps)
+            x = self.qkv.normalise(tokens.residual, self.attention_norm, self.spec.norm_eps, None)
         else:
-            x = rms_norm(update, self.attention_norm, self.spec.norm_eps, tokens.residual)
+            x = self.qkv.normalise(update, self.attention_norm, self.spec.norm_eps, tokens.residual)
         keys, values = cache
         queries = rope_and_store(self.qkv(x), tokens.places, keys, values)
         scale = self.spec.head_size**-0.5
@@ -77,8 +92,9 @@ class Layer(nn.Module):
         )
 
     def feed_forward(self, attended: Tensor, residual: Tensor) -> Tensor:
-        x = rms_norm(self.output(attended.flatten(1)), self.mlp_norm, self.spec.norm_eps, residual)
-        return self.down(gated_activation(self.gate_up(x), self.spec.activation))
+        update = self.output(attended.flatten(1))
+        x = self.gate_up.normalise(update, self.mlp_norm, self.spec.norm_eps, residual)
+        return self.down(self.down.activate(self.gate_up(x), self.spec.activation))
 
     def checkpoint_views(self) -> dict[str, Tensor]:
         views: dict[str, Tensor] = {

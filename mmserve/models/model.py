@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from mmserve.models.decoder import Decoder
+from mmserve.models.quantization.layers import quantize
 from mmserve.models.spec import ModelSpec
 from mmserve_vision.towers import build_tower
 
@@ -19,6 +20,8 @@ class Model(nn.Module):
         super().__init__()
         with torch.device("meta"):
             self.decoder = Decoder(spec.decoder)
+            if spec.quantization:
+                quantize(self.decoder, spec.quantization)
             self.tower = build_tower(spec.vision) if spec.vision else None
         self.requires_grad_(False)
 
@@ -28,16 +31,17 @@ class Model(nn.Module):
         return [*tower_layers, *(layer.qkv for layer in self.decoder.layers)]
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
-        return sum(size for _, _, size in self._blocks(dtype))
+        return sum(size for *_, size in self._blocks(dtype))
 
     def bind(self, memory: Tensor, dtype: torch.dtype) -> None:
         weights, offset = {}, 0
-        for name, shape, size in self._blocks(dtype):
-            weights[name] = memory[offset : offset + size].view(dtype)[: shape.numel()].view(shape)
+        for name, shape, kind, size in self._blocks(dtype):
+            weights[name] = memory[offset : offset + size].view(kind)[: shape.numel()].view(shape)
             offset += size
         self.load_state_dict(weights, assign=True)
 
-    def _blocks(self, dtype: torch.dtype) -> Iterator[tuple[str, torch.Size, int]]:
-        for name, weight in self.named_parameters():
-            size = weight.numel() * dtype.itemsize
-            yield name, weight.shape, size + -size % _ALIGNMENT
+    def _blocks(self, dtype: torch.dtype) -> Iterator[tuple[str, torch.Size, torch.dtype, int]]:
+        for name, weight in self.state_dict(keep_vars=True).items():
+            kind = dtype if isinstance(weight, nn.Parameter) else weight.dtype
+            size = weight.numel() * kind.itemsize
+            yield name, weight.shape, kind, size + -size % _ALIGNMENT

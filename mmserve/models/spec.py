@@ -1,10 +1,14 @@
 """A checkpoint as plain data. The front reads it once, so that no worker imports transformers."""
 
+import re
 from typing import Literal
 
 from msgspec import Struct
 
 from mmserve_vision.families import Family
+
+DECODER_PREFIX = re.compile(r"^(model\.|language_model\.|text_model\.)+")
+"""What checkpoints put before the names of the decoder's tensors."""
 
 
 class DecoderSpec(Struct, frozen=True, kw_only=True):
@@ -39,6 +43,21 @@ class DecoderSpec(Struct, frozen=True, kw_only=True):
         return 2 * self.layers * self.hidden_size * width
 
 
+class Quantization(Struct, frozen=True, kw_only=True):
+    format: Literal["gptq", "gptq_v2", "awq", "fp8", "fp8_at_load"]
+    modules: frozenset[str] | None = None
+    """The quantised linear layers, such as layers.0.mlp.up_proj. None is all of the decoder's."""
+    group_size: int | None = None
+    """The inputs that share an int4 scale. None is all of them."""
+    act_order: bool = False
+    activation_limit: float | None = None
+    """The magnitude at which the inputs of an FP8 product are clipped."""
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.format.startswith("fp8")
+
+
 class ModelSpec(Struct, frozen=True, kw_only=True):
     model_type: str
     architectures: tuple[str, ...]
@@ -50,3 +69,4 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     """Empty for dummy weights."""
     spare_rows: tuple[int, ...] = ()
     """Embedding rows that the tokenizer has no token for. They are never sampled."""
+    quantization: Quantization | None = None

@@ -1,6 +1,5 @@
 """Filling a model's weights. Every tensor of a checkpoint is used, known to be idle, or refused."""
 
-import re
 from collections.abc import Callable, Iterator
 
 import torch
@@ -9,8 +8,9 @@ from torch import Tensor
 
 from mmserve.errors import StartupError
 from mmserve.models.model import Model
+from mmserve.models.quantization.layers import PartLoader
+from mmserve.models.spec import DECODER_PREFIX
 
-_DECODER_PREFIX = re.compile(r"^(model\.|language_model\.|text_model\.)+")
 _DUMMY_RANGE = 1e-3
 
 OnProgress = Callable[[int, int], None]
@@ -21,23 +21,30 @@ def load_weights(model: Model, files: tuple[str, ...], on_progress: OnProgress) 
     views = model.decoder.checkpoint_views()
     if model.tower:
         views |= model.tower.checkpoint_views()
-    total, done = sum(view.nbytes for view in views.values()), 0
-    for view in _from_files(model, views, files) if files else _at_random(views):
-        done += view.nbytes
+    parts = PartLoader(model.decoder)
+    total, done = sum(view.nbytes for view in views.values()) + parts.total_bytes, 0
+    for filled in _from_files(model, views, parts, files) if files else _at_random(views, parts):
+        done += filled
         on_progress(done, total)
 
 
-def _at_random(views: dict[str, Tensor]) -> Iterator[Tensor]:
+def _at_random(views: dict[str, Tensor], parts: PartLoader) -> Iterator[int]:
     torch.manual_seed(0)  # a reload has to give the same model
     for view in views.values():
-        yield view.uniform_(-_DUMMY_RANGE, _DUMMY_RANGE)
+        yield view.uniform_(-_DUMMY_RANGE, _DUMMY_RANGE).nbytes
+    yield from parts.randomize(_DUMMY_RANGE)
 
 
-def _from_files(model: Model, views: dict[str, Tensor], files: tuple[str, ...]) -> Iterator[Tensor]:
+def _from_files(
+    model: Model, views: dict[str, Tensor], parts: PartLoader, files: tuple[str, ...]
+) -> Iterator[int]:
     missing, unknown = set(views), []
     tied_head = None
     for saved_name, tensor in _read(files):
-        name = _DECODER_PREFIX.sub("", saved_name)
+        name = DECODER_PREFIX.sub("", saved_name)
+        if name not in views and (filled := parts.take(name, tensor)) is not None:
+            yield filled
+            continue
         if name not in views and model.tower:
             name = model.tower.canonical_name(saved_name)
         if name in views:
@@ -58,7 +65,7 @@ def _from_files(model: Model, views: dict[str, Tensor], files: tuple[str, ...]) 
             )
     if unknown:
         raise StartupError(f"the checkpoint has tensors that would go unused: {_some(unknown)}")
-    if missing:
+    if missing := missing | parts.missing:
         raise StartupError(f"the checkpoint lacks tensors: {_some(sorted(missing))}")
 
 
@@ -72,14 +79,14 @@ def _read(files: tuple[str, ...]) -> Iterator[tuple[str, Tensor]]:
             raise StartupError(f"cannot read {path}: {error}") from error
 
 
-def _copy(name: str, tensor: Tensor, view: Tensor) -> Tensor:
+def _copy(name: str, tensor: Tensor, view: Tensor) -> int:
     if tensor.shape != view.shape:
         raise StartupError(
             f"{name} has the shape {list(tensor.shape)}, but the config implies {list(view.shape)}"
         )
     if not tensor.is_floating_point() or tensor.itemsize < 2:
         raise StartupError(f"{name} is stored as {tensor.dtype}, which is not supported")
-    return view.copy_(tensor)
+    return view.copy_(tensor).nbytes
 
 
 def _some(names: list[str]) -> str:

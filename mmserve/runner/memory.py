@@ -10,9 +10,11 @@ from mmserve.engine.pages import PAGE_SIZE, pages_for
 from mmserve.errors import StartupError
 from mmserve.ipc.messages import MemoryPlan
 from mmserve.models.model import Model
+from mmserve.models.quantization.layers import quantized_projections
 from mmserve.models.spec import ModelSpec
 from mmserve.runner.buckets import HEAD_ROWS, MAX_GRAPH_TOKENS
 from mmserve.settings import MIB, Settings
+from mmserve_kernels.matmul_shapes import SPLIT_SCRATCH_BYTES
 
 _CUDA_CONTEXT_BYTES = 640 * MIB
 _CUDA_LIBRARY_BYTES = 640 * MIB  # kernels, workspaces and graphs of a worker
@@ -46,6 +48,10 @@ def plan_memory(settings: Settings, spec: ModelSpec, model: Model) -> MemoryPlan
     on_gpu = device.type == "cuda"
     dtype_name = _select_dtype(settings.dtype, spec, on_gpu)
     dtype = getattr(torch, dtype_name)
+    fp8_cache = settings.kv_cache_dtype != "auto"
+    cache_dtype = torch.float8_e4m3fn if fp8_cache else dtype
+    if on_gpu:
+        _require_fp8(spec, fp8_cache, device)
     rows, vision = settings.max_running_requests, spec.vision
     step_tokens = settings.chunked_prefill_size or _step_tokens(spec, rows, on_gpu)
     feature_tiles = max(settings.image_cache_tiles, vision.max_tiles) if vision else 0
@@ -58,8 +64,10 @@ def plan_memory(settings: Settings, spec: ModelSpec, model: Model) -> MemoryPlan
     sampler = min(rows + 1, HEAD_ROWS) * spec.decoder.vocab_size * (dtype.itemsize + 5)
     tower = model.tower.scratch_bytes(tower_tiles, dtype.itemsize) if model.tower else 0
     graph_step = _step_bytes(spec, dtype, min(step_tokens, MAX_GRAPH_TOKENS))
+    quantized = _quantized_bytes(model, dtype, step_tokens, on_gpu)
     worker = {
         "largest step": step,
+        "quantised products": quantized * (1 + graphs),
         "vision tower": tower,
         # Prompt logprobs take a full slice of logits, and two float copies of it.
         "logits and sampler": sampler + HEAD_ROWS * spec.decoder.vocab_size * 12,
@@ -79,13 +87,13 @@ def plan_memory(settings: Settings, spec: ModelSpec, model: Model) -> MemoryPlan
 
     budget = _budget(settings, device)
     pages = min(
-        (budget - sum(table.values())) // page_bytes(spec, dtype) - 1,
+        (budget - sum(table.values())) // page_bytes(spec, cache_dtype) - 1,
         _useful_pages(settings, spec, on_gpu),
     )
     table = {name: size for name, size in table.items() if size}
     if pages < 1:
         raise StartupError(_explain_shortfall(table, budget))
-    table["KV cache"] = (pages + 1) * page_bytes(spec, dtype)
+    table["KV cache"] = (pages + 1) * page_bytes(spec, cache_dtype)
     return MemoryPlan(
         device=str(device),
         device_name=torch.cuda.get_device_name(device) if on_gpu else "CPU",
@@ -98,7 +106,18 @@ def plan_memory(settings: Settings, spec: ModelSpec, model: Model) -> MemoryPlan
         staging_bytes=staging,
         budget_bytes=budget,
         table=tuple(table.items()),
+        fp8_cache=fp8_cache,
     )
+
+
+def _require_fp8(spec: ModelSpec, fp8_cache: bool, device: torch.device) -> None:
+    fp8_weights = spec.quantization and spec.quantization.is_fp8
+    if (fp8_weights or fp8_cache) and (found := torch.cuda.get_device_capability(device)) < (8, 9):
+        raise StartupError(
+            f"{'FP8 weights need' if fp8_weights else '--kv-cache-dtype fp8 needs'} a GPU of "
+            f"compute capability 8.9 or more, but {torch.cuda.get_device_name(device)} has "
+            f"{found[0]}.{found[1]}. Serve in 16 bits, or use a GPTQ or AWQ checkpoint"
+        )
 
 
 def _select_dtype(name: str, spec: ModelSpec, on_gpu: bool) -> str:
@@ -121,6 +140,11 @@ def _step_bytes(spec: ModelSpec, dtype: torch.dtype, tokens: int) -> int:
     decoder = spec.decoder
     width = 2 * decoder.qkv_size + 3 * decoder.mlp_size + 4 * decoder.hidden_size
     return 2 * tokens * width * dtype.itemsize  # twice over, since blocks of many sizes fragment
+
+
+def _quantized_bytes(model: Model, dtype: torch.dtype, tokens: int, on_gpu: bool) -> int:
+    needs = [p.scratch_bytes(tokens, dtype, on_gpu) for p in quantized_projections(model.decoder)]
+    return 2 * max(needs) + on_gpu * SPLIT_SCRATCH_BYTES if needs else 0  # twice over, as a step
 
 
 def _useful_pages(settings: Settings, spec: ModelSpec, on_gpu: bool) -> int:

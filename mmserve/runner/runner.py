@@ -12,6 +12,7 @@ import torch
 from mmserve.engine.plan import NOT_FINITE, Chunk, Plan
 from mmserve.engine.sequence import Sequence
 from mmserve.models.decoder import Tokens
+from mmserve.models.quantization.layers import quantized_projections
 from mmserve.request import IMAGE_SLOT
 from mmserve.runner.buckets import HEAD_ROWS, Buckets, Shape
 from mmserve.runner.canary import canary_plan
@@ -22,6 +23,7 @@ from mmserve.runner.outcome import PendingOutcome
 from mmserve.runner.store import Store
 from mmserve.runner.transfer import to_device
 from mmserve_kernels.embedding import embed
+from mmserve_kernels.fallback import trial, uses_twins
 from mmserve_kernels.rope import Places
 from mmserve_kernels.sampling import ROW_WORDS, sample
 
@@ -76,22 +78,29 @@ class ModelRunner:
         """Compiles and launches every kernel, and takes the memory of the largest step."""
         if self._device.type != "cuda":
             return
-        inputs, buckets, graphs = self._inputs, self._buckets, self._graphs
+        buckets, graphs = self._buckets, self._graphs
+        with trial(self._device):
+            self._launch_every_variant()
+        torch.cuda.synchronize()
+        if with_graphs and not uses_twins():
+            # Large ones first, so that the rest fit in the memory that they share.
+            graphs.pending += [(self._decoder_stage, shape) for shape in reversed(buckets.shapes)]
+            graphs.pending += [(self._head_stage, (0, rows)) for rows in reversed(buckets.rows)]
+            if self._encoder:
+                graphs.pending += [(self._encoder.tower_stage, n) for n in reversed(buckets.tiles)]
+
+    def _launch_every_variant(self) -> None:
+        inputs, buckets = self._inputs, self._buckets
         inputs.upload_padding()
         self._embed(inputs.max_tokens)
         self._decoder_stage(Shape(inputs.max_tokens, inputs.max_rows, 1))
         self._decoder_stage(buckets.shapes[0])
         self._head_stage((0, buckets.rows[-1]))
         self._head_stage((0, 1))
+        for projection in quantized_projections(self._decoder):
+            projection.warm_up(self._residual)
         if self._encoder:
             self._encoder.warm_up()
-        torch.cuda.synchronize()
-        if with_graphs:
-            # Large ones first, so that the rest fit in the memory that they share.
-            graphs.pending += [(self._decoder_stage, shape) for shape in reversed(buckets.shapes)]
-            graphs.pending += [(self._head_stage, (0, rows)) for rows in reversed(buckets.rows)]
-            if self._encoder:
-                graphs.pending += [(self._encoder.tower_stage, n) for n in reversed(buckets.tiles)]
 
     @property
     def graphs_to_capture(self) -> int:

@@ -80,6 +80,7 @@ class Store:
 
         load_weights(self.model, self.spec.weight_files, report)
         self._checksum = self._sum_weights()
+        torch.cuda.empty_cache()  # repacking quantised weights takes memory that no plan has
 
     def _sum_weights(self) -> int:
         return int(self._weights.view(torch.int64).sum())
@@ -92,7 +93,7 @@ def _pools(spec: ModelSpec, plan: MemoryPlan) -> list[tuple[tuple[int, ...], tor
     return [
         (
             (decoder.layers, 2, plan.pages + 1, decoder.kv_heads, PAGE_SIZE, decoder.head_size),
-            dtype,
+            torch.float8_e4m3fn if plan.fp8_cache else dtype,
         ),
         ((feature_rows + 1, decoder.hidden_size), dtype),
         ((plan.rows + 1, decoder.vocab_size), torch.int32),

@@ -1,9 +1,10 @@
 """Compile the kernels for a GPU that is not here, through their real launchers.
 
-Run as a module, without TRITON_INTERPRET, it prints one JSON record for each launch.
+Run as a module, without TRITON_INTERPRET, it prints a JSON record of what was compiled.
 """
 
 import json
+import math
 import sys
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -14,13 +15,29 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from mmserve_kernels import device
-from mmserve_kernels.activation import gated_activation_triton
+from mmserve_kernels.activation import gated_activation_fp8_triton, gated_activation_triton
 from mmserve_kernels.attention import AttentionBatch, paged_attention_triton
 from mmserve_kernels.embedding import embed_triton
-from mmserve_kernels.norm import rms_norm_triton
+from mmserve_kernels.fp8 import fp8_linear_triton
+from mmserve_kernels.fp8_rows import FP8, Fp8Rows, quantize_rows_triton
+from mmserve_kernels.int4 import int4_linear_triton
+from mmserve_kernels.int4_layout import Int4Weight
+from mmserve_kernels.layer_norm import layer_norm_triton
+from mmserve_kernels.matmul_shapes import VARIANT_ROWS
+from mmserve_kernels.norm import rms_norm_fp8_triton, rms_norm_triton
+from mmserve_kernels.patchify import patchify_triton
+from mmserve_kernels.quick_gelu import quick_gelu_triton
+from mmserve_kernels.resize import resize_triton
 from mmserve_kernels.rope import Places, rope_and_store_triton
+from mmserve_kernels.sampling import ROW_WORDS, sample_triton
 
-GPUS = {90: device.DeviceLimits(132, 227 * 1024), 86: device.DeviceLimits(84, 99 * 1024)}
+BF16 = torch.bfloat16
+GPUS = {
+    80: device.DeviceLimits(108, 163 * 1024),
+    86: device.DeviceLimits(84, 99 * 1024),
+    89: device.DeviceLimits(128, 99 * 1024),
+    90: device.DeviceLimits(132, 227 * 1024),
+}
 
 
 @contextmanager
@@ -43,41 +60,96 @@ def compiling_for(capability):
     with (
         patch.object(triton.JITFunction, "run", compile_only),
         patch.object(device, "INTERPRETER_LIMITS", GPUS[capability]),
+        patch.object(torch, "mm"),  # slow in bf16 on a CPU, and no kernel of ours
     ):
         yield compiled
 
 
-def launch_layer(tokens, query_heads, kv_heads, head_size, dtype, window=None, **shapes):
-    """Every kernel once, with metadata whose alignment varies with the token count."""
-    width = query_heads * head_size
-    hidden = torch.empty(tokens, width, dtype=dtype)
-    qkv = torch.empty(tokens, width + 2 * kv_heads * head_size, dtype=dtype)
-    cache = torch.empty(tokens, kv_heads, 16, head_size, dtype=dtype)
+def launch_attention(tokens, query_heads, kv_heads, head_size, dtype, cache_dtype=None, tiles=True):
+    """With metadata whose alignment varies with the token count."""
+    q = torch.empty(tokens, query_heads + 2 * kv_heads, head_size, dtype=dtype)[:, :query_heads]
+    cache = torch.empty(tokens, kv_heads, 16, head_size, dtype=cache_dtype or dtype)
     packed = torch.empty(5 * tokens, dtype=torch.int32)[tokens:]
-    indices, entries = packed[:tokens], packed.view(tokens, 4)
+    entries = packed.view(tokens, 4)
+    batch = AttentionBatch(entries, entries if tiles else entries[:0], packed[:2], packed[:tokens])
+    paged_attention_triton(q, cache, cache, batch, 0.1, None, q.contiguous())
 
-    embed_triton(indices, torch.empty(8, width, dtype=dtype), hidden, indices, hidden)
-    rms_norm_triton(hidden, hidden[0], 1e-5, hidden)
-    gated_activation_triton(hidden, "silu")
-    q = rope_and_store_triton(
-        qkv, Places(indices, torch.empty(8, head_size), indices), cache, cache
-    )
-    batch = AttentionBatch(entries, entries, packed[:2], indices)
-    paged_attention_triton(q, cache, cache, batch, 0.1, window, hidden.view(q.shape), **shapes)
+
+def launch_layer(tokens, fp8=False):
+    """Of Llama 3 8B, less the matrix products."""
+    hidden, qkv = (torch.empty(tokens, width, dtype=BF16) for width in (4096, 6144))
+    cache = torch.empty(tokens, 8, 16, 128, dtype=FP8 if fp8 else BF16)
+    indices = torch.empty(2 * tokens, dtype=torch.int32)[tokens:]
+    if fp8:
+        quantize_rows_triton(hidden)
+        rms_norm_fp8_triton(hidden, hidden[0], 1e-5, hidden, math.inf)
+        gated_activation_fp8_triton(hidden, "silu", math.inf)
+    else:
+        embed_triton(indices, torch.empty(8, 4096, dtype=BF16), hidden, indices, hidden)
+        rms_norm_triton(hidden, hidden[0], 1e-5, hidden)
+        gated_activation_triton(hidden, "silu")
+    rope_and_store_triton(qkv, Places(indices, torch.empty(8, 128), indices), cache, cache)
+    launch_attention(tokens, 32, 8, 128, BF16, cache.dtype)
+
+
+def launch_products(rows, fp8):
+    x = torch.empty(rows, 256, dtype=BF16)
+    # The smallest groups have the most scales to hold.
+    int4_linear_triton(x, Int4Weight.empty(256, 256, 32), None, x)
+    if fp8:
+        weight = torch.empty(256, 256, dtype=FP8)
+        fp8_linear_triton(Fp8Rows.empty(x, 256), weight, torch.empty(256), None)
+
+
+def launch_other_shapes():
+    """Attention's shapes follow the size of a head, the heads in a group, and the dtype."""
+    launch_attention(1, 9, 3, 64, BF16)
+    launch_attention(1, 8, 2, 256, BF16)
+    launch_attention(1, 32, 1, 128, BF16, tiles=False)
+    launch_attention(1, 32, 8, 128, torch.float32)
+    x = torch.empty(1, 256)
+    int4_linear_triton(x, Int4Weight.empty(256, 256, 32), None, x)
+
+
+def launch_tower_and_sampler():
+    tiles, stream = torch.empty(1, 56, 56, 3, dtype=torch.uint8), torch.empty(1, 1024, dtype=BF16)
+    resize_triton(tiles[0], (40, 56), 3)
+    patchify_triton(tiles, 14, 1 / 255, (0.5,) * 3, (0.5,) * 3, BF16)
+    layer_norm_triton(stream, stream, stream[0], stream[0], 1e-5)
+    quick_gelu_triton(stream)
+    words, has_token = torch.empty(1, 1024, dtype=torch.int32), torch.empty(1024, dtype=torch.bool)
+    sample_triton(stream, words[:, :ROW_WORDS], words[0], words, has_token, words[0], words[:, :2])
+
+
+def launch_everything(capability, tokens, rows):
+    has_fp8 = capability >= 89
+    for count in tokens:
+        for fp8 in {False, has_fp8}:
+            launch_layer(count, fp8)
+    for count in rows:
+        launch_products(count, has_fp8)
+    launch_other_shapes()
+    launch_tower_and_sampler()
+
+
+def describe(kernel):
+    ptx = kernel.asm["ptx"]
+    return {
+        "name": kernel.name,
+        "hash": kernel.hash,
+        "shared_memory": kernel.metadata.shared,
+        "stores_vectors": "st.global.v4" in ptx,
+        "copies_ahead": "cp.async.cg" in ptx,
+        "uses_wgmma": "wgmma" in ptx,
+    }
 
 
 if __name__ == "__main__":
-    with compiling_for(int(sys.argv[1])) as kernels:
-        for tokens in 1, 16, 37:
-            launch_layer(tokens, 32, 8, 128, torch.bfloat16)
-    for kernel in kernels:
-        ptx = kernel.asm["ptx"]
-        record = {
-            "name": kernel.name,
-            "hash": kernel.hash,
-            "shared_memory": kernel.metadata.shared,
-            "stores_vectors": "st.global.v4" in ptx,
-            "copies_ahead": "cp.async.cg" in ptx,
-            "uses_wgmma": "wgmma" in ptx,
-        }
-        print(json.dumps(record))
+    capability = int(sys.argv[1])
+    with compiling_for(capability) as at_start_up:
+        launch_everything(capability, [1], VARIANT_ROWS)
+    with compiling_for(capability) as serving:
+        launch_everything(capability, [16, 37], [*range(1, 70), *range(70, 1100, 29), 4096])
+    kernels = {kernel.hash: kernel for kernel in at_start_up}
+    late = sorted({kernel.name for kernel in serving if kernel.hash not in kernels})
+    print(json.dumps({"kernels": list(map(describe, kernels.values())), "compiled_late": late}))

@@ -32,3 +32,10 @@ def assert_within_roundings(actual, expected):
     """For a result rounded twice, where either rounding may fall the other way."""
     rtol = max(2 * torch.finfo(actual.dtype).eps, 1e-5)
     torch.testing.assert_close(actual, expected, rtol=rtol, atol=1e-5, equal_nan=True)
+
+
+def assert_product_is_close(actual, expected, least=1e-5):
+    """A sum's error goes with the size of its terms, however small the sum is."""
+    tolerance = max(2 * torch.finfo(actual.dtype).eps, least)
+    atol = tolerance * expected.float().square().mean().sqrt().item()
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=atol)

@@ -10,23 +10,34 @@ import pytest
 
 from tests.kernels.ahead_of_time import GPUS
 
+# The assembler still checks every instruction. Optimising them does not change shared memory.
+QUICKLY = {"DISABLE_PTXAS_OPT": "1", "TRITON_DISABLE_LINE_INFO": "1", "TRITON_INTERPRET": "0"}
+STORE_VECTORS = (
+    *("_embed_kernel", "_rms_norm_kernel", "_gated_activation_kernel", "_rope_and_store_kernel"),
+    *("_prefill_kernel", "_decode_kernel", "_unpack_kernel"),
+)
+
 
 @pytest.mark.parametrize("capability", GPUS)
-def test_kernels_compile_once_and_fit(capability):
+def test_every_shape_compiles_at_start_up_and_fits(capability):
     printed = subprocess.run(
         [sys.executable, "-m", "tests.kernels.ahead_of_time", str(capability)],
         cwd=Path(__file__).parents[2],
-        env={name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"},
+        env=os.environ | QUICKLY,
         stdout=subprocess.PIPE,
         check=True,
     ).stdout
-    launches = [json.loads(line) for line in printed.splitlines()]
-    kernels = {launch["name"]: launch for launch in launches}
+    report = json.loads(printed.splitlines()[-1])
 
-    assert len({launch["hash"] for launch in launches}) == len(kernels) == 6
-    for name, kernel in kernels.items():
-        assert kernel["shared_memory"] <= GPUS[capability].shared_memory, name
-        assert kernel["stores_vectors"], name
-    assert kernels["_decode_kernel"]["copies_ahead"]
-    assert kernels["_prefill_kernel"]["copies_ahead"]
-    assert kernels["_prefill_kernel"]["uses_wgmma"] == (capability == 90)
+    assert report["compiled_late"] == []
+    for kernel in report["kernels"]:
+        assert kernel["shared_memory"] <= GPUS[capability].shared_memory, kernel
+
+    # The first variant of each is the one for bf16.
+    first = {kernel["name"]: kernel for kernel in reversed(report["kernels"])}
+    for name in STORE_VECTORS:
+        assert first[name]["stores_vectors"], name
+    assert first["_decode_kernel"]["copies_ahead"]
+    for name in "_prefill_kernel", "_int4_kernel", *["_fp8_kernel"] * (capability >= 89):
+        assert first[name]["copies_ahead"], name
+        assert first[name]["uses_wgmma"] == (capability == 90), name

@@ -1,0 +1,1 @@
+"""Decoders whose linear layers are int4 or FP8."""

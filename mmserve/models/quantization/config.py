@@ -1,0 +1,146 @@
+"""From a checkpoint's `quantization_config` to a `Quantization`, or to a refusal by name."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from msgspec.structs import replace
+from safetensors import SafetensorError, safe_open
+
+from mmserve.errors import StartupError
+from mmserve.models.spec import DECODER_PREFIX, Quantization
+
+Config = dict[str, Any]
+
+_DECODER_LINEAR = re.compile(r"layers\.\d+\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj")
+
+
+def read_quantization(config: Config, wanted: str | None) -> Quantization | None:
+    """`config` is all of config.json, and `wanted` is --quantization."""
+    saved = config.get("quantization_config") or (config.get("text_config") or {}).get(
+        "quantization_config"
+    )
+    if not saved:
+        return Quantization(format="fp8_at_load") if wanted else None
+    try:
+        method = _field(saved, "quant_method", None, *_READERS)
+        quantization = _READERS[method](saved)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise StartupError(f"cannot read the quantization_config: {error!r}") from error
+    if wanted and not quantization.is_fp8:
+        raise StartupError(
+            f"--quantization {wanted} needs weights in full precision, but these are {method}"
+        )
+    return quantization
+
+
+def find_modules(quantization: Quantization | None, files: tuple[str, ...]) -> Quantization | None:
+    """The tensors say which layers are quantised: each maker matches its skip list differently."""
+    if not quantization or not files or quantization.format == "fp8_at_load":
+        return quantization
+    saved_names = [name for path in files for name in _quantized_modules(path)]
+    modules = [DECODER_PREFIX.sub("", name) for name in saved_names]
+    for saved_name, module in zip(saved_names, modules, strict=True):
+        if not _DECODER_LINEAR.fullmatch(module):
+            raise StartupError(
+                f"{saved_name} is quantised, which only the decoder's layers may be: "
+                "not the tower, the projector, the embedding or the head"
+            )
+    return replace(quantization, modules=frozenset(modules))
+
+
+def _quantized_modules(path: str) -> list[str]:
+    try:
+        with safe_open(path, framework="pt") as file:
+            return [
+                name.rpartition(".")[0]
+                for name in file.offset_keys()
+                if name.endswith(".qweight")
+                or (name.endswith(".weight") and file.get_slice(name).get_dtype().startswith("F8"))
+            ]
+    except (OSError, SafetensorError) as error:
+        raise StartupError(f"cannot read {path}: {error}") from error
+
+
+def _field(config: Config, name: str, default: Any, *supported: Any) -> Any:
+    """The field's value, which must be a supported one. Empty values count as absent."""
+    value = default if config.get(name) in (None, {}, []) else config[name]
+    value = value.lower() if isinstance(value, str) else value
+    if value not in supported:
+        choices = ", ".join("none" if choice is None else str(choice) for choice in supported)
+        raise StartupError(
+            f"the quantization_config's {name} {value!r} is not supported. Supported: {choices}"
+        )
+    return value
+
+
+def _group_size(config: Config) -> int | None:
+    size = _field(config, "group_size", 128, -1, 32, 64, 128, 256, 512, 1024)
+    return None if size == -1 else int(size)
+
+
+def _read_gptq(config: Config) -> Quantization:
+    _field(config, "bits", None, 4)
+    _field(config, "pack_dtype", "int32", "int32")
+    _field(config, "is_marlin_format", False, False)
+    # A rule that begins with "-:" only leaves layers unquantised.
+    rules = [rule for rule in config.get("dynamic") or () if not rule.startswith("-:")]
+    _field({"dynamic": rules}, "dynamic", None, None)
+    _field(config, "rotation", None, None)
+    key = "checkpoint_format" if config.get("checkpoint_format") else "format"
+    group_size = _group_size(config)
+    return Quantization(
+        format=_field(config, key, "gptq", "gptq", "gptq_v2"),
+        group_size=group_size,
+        act_order=bool(group_size and config.get("desc_act")),
+    )
+
+
+def _read_awq(config: Config) -> Quantization:
+    _field(config, "bits", 4, 4)
+    _field(config, "zero_point", True, True)
+    _field(config, "version" if config.get("version") else "format", "gemm", "gemm")
+    if config.get("backend") == "llm-awq":  # other back ends choose a kernel, and this one a layout
+        _field(config, "backend", None, "autoawq")
+    return Quantization(format="awq", group_size=_group_size(config))
+
+
+def _read_fp8(config: Config) -> Quantization:
+    _field(config, "weight_block_size", None, None)
+    _field(config, "fmt", "e4m3", "e4m3")
+    return Quantization(format="fp8")
+
+
+def _read_fbgemm(config: Config) -> Quantization:
+    limit = float(config.get("activation_scale_ub", 1200))
+    if not limit > 0:
+        raise ValueError(f"activation_scale_ub is {limit}")
+    return Quantization(format="fp8", activation_limit=limit)
+
+
+def _read_compressed_tensors(config: Config) -> Quantization:
+    _field(config, "format", None, "float-quantized", "naive-quantized")
+    _field(config, "transform_config", None, None)
+    _field(config.get("sparsity_config") or {}, "format", "dense", "dense")
+    for group in config["config_groups"].values():
+        if not group.get("input_activations"):
+            raise StartupError(
+                "a quantization_config without input_activations is not supported: "
+                "FP8 weights are always multiplied with FP8 activations"
+            )
+        _field(group, "output_activations", None, None)
+        _field(group["weights"], "strategy", "tensor", "tensor", "channel")
+        for numbers in group["weights"], group["input_activations"]:
+            _field(numbers, "type", "int", "float")
+            _field(numbers, "num_bits", 8, 8)
+            _field(numbers, "symmetric", True, True)
+    return Quantization(format="fp8")
+
+
+_READERS: dict[str, Callable[[Config], Quantization]] = {
+    "gptq": _read_gptq,
+    "awq": _read_awq,
+    "fp8": _read_fp8,
+    "fbgemm_fp8": _read_fbgemm,
+    "compressed-tensors": _read_compressed_tensors,
+}

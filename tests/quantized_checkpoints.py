@@ -1,0 +1,136 @@
+"""Quantises a checkpoint into each maker's format, and saves what it means beside it.
+
+The packers follow AutoGPTQ's and AutoAWQ's `pack`, and GPTQModel's conversion of zeros. The tests
+also hold the loader to words that those libraries packed themselves.
+"""
+
+import json
+import re
+import shutil
+import zlib
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+
+FP8 = torch.float8_e4m3fn
+
+_DECODER_LINEAR = re.compile(r"(?!.*vision).*\.layers\.\d+\..*_proj(?=\.weight$)")
+
+
+def pack(levels, order=range(8)):
+    """Eight levels of the last axis to a word, the first of `order` in its lowest bits."""
+    eights = levels.numpy().astype(np.uint32).reshape(len(levels), -1, 8)
+    words = sum(eights[..., source] << np.uint32(4 * at) for at, source in enumerate(order))
+    return torch.from_numpy(words.view(np.int32))
+
+
+def round_to_int4(weight, g_idx, sym):
+    """Levels, each group's zeros and fp16 scales, and the weight that they stand for."""
+    groups = [weight[:, g_idx == group] for group in range(g_idx.max() + 1)]
+    low = torch.stack([group.amin(1) for group in groups]).clamp(max=0)
+    high = torch.stack([group.amax(1) for group in groups]).clamp(min=0)
+    if sym:
+        high = torch.maximum(high, -low)
+        low = -high
+    scales = ((high - low) / 15).half().clamp(min=1e-6)
+    zeros = torch.full_like(low, 8) if sym else (-low / scales).round().clamp(0, 15)
+    levels = ((weight.T / scales[g_idx]).round() + zeros[g_idx]).clamp(0, 15)
+    return levels, zeros, scales, ((levels - zeros[g_idx]) * scales[g_idx]).T
+
+
+def _groups(weight, group_size):
+    inputs = weight.shape[1]
+    return torch.arange(inputs) // (inputs if group_size == -1 else group_size)
+
+
+def _gptq(config, name, weight):
+    g_idx = _groups(weight, config["group_size"])
+    if config["desc_act"]:
+        # As in real checkpoints, gate and up share an order. Here q, k and v each have their own.
+        seed = zlib.crc32(name.replace("up_proj", "gate_proj").encode())
+        g_idx = g_idx[torch.randperm(len(g_idx), generator=torch.Generator().manual_seed(seed))]
+    levels, zeros, scales, meant = round_to_int4(weight, g_idx, config["sym"])
+    qzeros = pack(zeros) - (0x11111111 if config["checkpoint_format"] == "gptq" else 0)
+    tensors = {"qweight": pack(levels.T).T, "qzeros": qzeros, "scales": scales}
+    return tensors | {"g_idx": g_idx.int(), "bias": torch.zeros(len(weight)).half()}, meant
+
+
+def _awq(config, name, weight):
+    g_idx, order = _groups(weight, config["group_size"]), [0, 2, 4, 6, 1, 3, 5, 7]
+    levels, zeros, scales, meant = round_to_int4(weight, g_idx, sym=False)
+    return {"qweight": pack(levels, order), "qzeros": pack(zeros, order), "scales": scales}, meant
+
+
+def _fp8(scale_shape, config, name, weight, scale_name="weight_scale", input_scale=False):
+    per_channel = len(scale_shape) == 2
+    scale = (weight.abs().amax(1) if per_channel else weight.abs().max()).view(scale_shape) / 448
+    values = (weight / scale).to(FP8)
+    static = {"input_scale": torch.tensor(0.01)} if input_scale else {}
+    return {"weight": values, scale_name: scale} | static, values.float() * scale
+
+
+def _gptq_config(group_size, sym, desc_act, checkpoint_format="gptq"):
+    return {"quant_method": "gptq", "bits": 4} | locals()
+
+
+def _compressed_tensors(strategy, activations):
+    numbers = {"num_bits": 8, "type": "float", "symmetric": True}
+    group = {
+        "targets": ["Linear"],
+        "weights": numbers | {"strategy": strategy, "dynamic": False},
+        "input_activations": numbers | {"strategy": activations, "dynamic": activations == "token"},
+        "output_activations": None,
+    }
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "config_groups": {"group_0": group},
+        "ignore": ["lm_head"],
+        "sparsity_config": {},
+    }
+
+
+FORMATS = {
+    "gptq": (_gptq, _gptq_config(128, sym=True, desc_act=False)),
+    "gptq-act-order": (_gptq, _gptq_config(32, sym=False, desc_act=True)),
+    "gptq-per-channel": (_gptq, _gptq_config(-1, sym=False, desc_act=True)),
+    "gptq-v2": (_gptq, _gptq_config(64, sym=False, desc_act=False, checkpoint_format="gptq_v2")),
+    "awq": (_awq, {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}),
+    "fp8": (partial(_fp8, (), input_scale=True), {"quant_method": "fp8"}),
+    "fp8-transformers": (partial(_fp8, (), scale_name="weight_scale_inv"), {"quant_method": "fp8"}),
+    "fbgemm": (partial(_fp8, (-1, 1)), {"quant_method": "fbgemm_fp8"}),
+    "compressed-tensor": (
+        partial(_fp8, (1,), input_scale=True),
+        _compressed_tensors("tensor", "tensor"),
+    ),
+    "compressed-channel": (partial(_fp8, (-1, 1)), _compressed_tensors("channel", "token")),
+}
+
+
+def quantize(source: Path, name: str, folder: Path, skip=(), **fields) -> tuple[Path, Path]:
+    """The folders of the quantised checkpoint, and of its dequantised reference in fp32."""
+    packer, config = FORMATS[name]
+    config = config | {"modules_to_not_convert": list(skip)} | fields
+    plain = {k: v for path in source.glob("*.safetensors") for k, v in load_file(path).items()}
+    packed, meant = {}, dict(plain)
+    for key, tensor in plain.items():
+        if (match := _DECODER_LINEAR.match(key)) and not any(part in key for part in skip):
+            tensors, meant[key] = packer(config, match[0], tensor.float())
+            packed = {f"{match[0]}.{kind}": value for kind, value in tensors.items()} | packed
+        else:
+            packed[key] = tensor
+    return (
+        _save(source, folder / "quantized", packed, quantization_config=config),
+        _save(source, folder / "reference", meant),
+    )
+
+
+def _save(source, folder, tensors, **fields):
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors*", "onnx"))
+    save_file({k: v.contiguous() for k, v in tensors.items()}, folder / "model.safetensors")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | fields))
+    return folder
