@@ -4,9 +4,8 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-
-import pytest
 
 from tests.kernels.ahead_of_time import GPUS
 
@@ -18,8 +17,7 @@ STORE_VECTORS = (
 )
 
 
-@pytest.mark.parametrize("capability", GPUS)
-def test_every_shape_compiles_at_start_up_and_fits(capability):
+def compile_for(capability):
     printed = subprocess.run(
         [sys.executable, "-m", "tests.kernels.ahead_of_time", str(capability)],
         cwd=Path(__file__).parents[2],
@@ -27,8 +25,17 @@ def test_every_shape_compiles_at_start_up_and_fits(capability):
         stdout=subprocess.PIPE,
         check=True,
     ).stdout
-    report = json.loads(printed.splitlines()[-1])
+    return json.loads(printed.splitlines()[-1])
 
+
+def test_every_shape_compiles_at_start_up_and_fits_each_gpu():
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for capability, report in zip(GPUS, pool.map(compile_for, GPUS), strict=True):
+            print(f"sm_{capability}")
+            check(capability, report)
+
+
+def check(capability, report):
     assert report["compiled_late"] == []
     for kernel in report["kernels"]:
         assert kernel["shared_memory"] <= GPUS[capability].shared_memory, kernel

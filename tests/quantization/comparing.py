@@ -1,4 +1,4 @@
-"""Logprobs of every token of prompts that have exact lengths, from a server and from transformers."""
+"""Every token's logprob in prompts of exact lengths, from a server and from transformers."""
 
 import torch
 

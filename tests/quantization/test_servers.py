@@ -1,3 +1,4 @@
+import inspect
 import os
 
 import pytest
@@ -17,7 +18,7 @@ SMALL = "--dtype=float32", "--max-total-tokens=4096", "--max-running-requests=8"
 
 def test_awq_in_a_llava_whose_tower_is_not_quantised(quantized):
     folder, reference = quantized("llava", "awq")
-    with serve(folder, *SMALL, device=DEVICE, standby=True) as server:
+    with serve(folder, *SMALL, device=DEVICE, standby=DEVICE == "cuda") as server:
         assert_matches(server, Oracle(reference), *CASES)
 
 
@@ -45,8 +46,10 @@ def round_as_fp8(model):
     for name, module in model.named_modules():
         if name.endswith("_proj"):
             module.register_forward_pre_hook(round_rows)
+    renamed = "cache" in inspect.signature(model.forward).parameters
+    keyword = "cache" if renamed else "past_key_values"
     model.register_forward_pre_hook(
-        lambda _, args, kwargs: (args, kwargs | {"past_key_values": RoundingCache()}),
+        lambda _, args, kwargs: (args, kwargs | {keyword: RoundingCache()}),
         with_kwargs=True,
     )
     return model
