@@ -65,7 +65,7 @@ def paged_attention_triton(
     if decodes.shape[0]:
         group = heads // keys.shape[1]
         decode_shape = decode_shape or attention_shapes.decode_shape(
-            head_size, group, q.dtype, room
+            head_size, group, q.dtype, room, keys.itemsize == 1
         )
         launch = partial(launch_decode, q, keys, values, decodes, counts, pages, scale, window, out)
         launch_first("decode attention", with_fallback(decode_shape), launch, q.device)

@@ -39,10 +39,14 @@ Shape = TypeVar("Shape", DecodeShape, PrefillShape)
 
 
 @cache
-def decode_shape(head_size: int, group: int, dtype: torch.dtype, shared_memory: int) -> DecodeShape:
+def decode_shape(
+    head_size: int, group: int, dtype: torch.dtype, shared_memory: int, fp8_cache: bool = False
+) -> DecodeShape:
     queries = max(block_size(group), _SMALLEST_DOT)
     row_bytes = block_size(head_size) * dtype.itemsize
     keys = 32 if _footprint(queries, 32, 1, row_bytes) <= shared_memory else _SMALLEST_DOT
+    if fp8_cache and queries * row_bytes <= 4096:
+        keys *= 2  # as many bytes in flight: on an H100, 175 µs instead of 209 at 64 sequences
     # Many small programs hide each other's latency. On an H100 they read 2.9 TB/s at 16 sequences,
     # where 64 keys on 4 warps read 2.5.
     warps = 2 if queries * row_bytes <= 8192 else 4

@@ -14,7 +14,8 @@ from mmserve_kernels.linear import linear
 from mmserve_kernels.matmul_shapes import MatmulShape, fp8_shapes
 from mmserve_kernels.matmul_tiles import launch_tiles, store_tile
 
-_MAX_TRITON_ROWS = 128
+# On an H100 the library is a quarter slower at one row, level at 128, and ahead from there on.
+_MAX_TRITON_ROWS = 64
 _LIBRARY = "torch._scaled_mm"
 
 
@@ -55,7 +56,7 @@ def launch_fp8(
 
 
 def _suits_library(weight: Tensor, dtype: torch.dtype) -> bool:
-    return weight.is_cuda and dtype == torch.bfloat16 and not any(n % 16 for n in weight.shape)
+    return weight.is_cuda and dtype.itemsize == 2 and not any(n % 16 for n in weight.shape)
 
 
 @triton.jit(do_not_specialize=["row_count", "split_blocks"])

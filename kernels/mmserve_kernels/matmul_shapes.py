@@ -7,7 +7,7 @@ import torch
 
 BLOCK_INPUTS = 128
 
-VARIANT_ROWS = (16, 32, 64, 128, 256, 512, 513)
+VARIANT_ROWS = (16, 32, 64, 128, 256, 512)
 """Products of these many rows launch every variant that any other would."""
 
 SPLIT_SCRATCH_BYTES = 32 << 20
@@ -25,19 +25,20 @@ class MatmulShape(NamedTuple):
 
 _SMALLEST = MatmulShape(16, 32, 4, 2, 4, 8)
 
-# By the most rows that each serves.
+# By the most rows that each serves; the last serves any number. The times are an H100's for one
+# layer of a 7B Llama, which takes 154 µs in bf16 at one row, 157 at 64 and 184 at 256.
 _INT4 = {
-    16: MatmulShape(16, 64, 4, 4, 4, 8),
-    32: MatmulShape(32, 64, 4, 4, 4, 8),
-    64: MatmulShape(64, 128, 4, 3, 2, 4),
-    512: MatmulShape(128, 128, 8, 3, 1, 4),
+    16: MatmulShape(16, 64, 4, 4, 4, 8),  # 56 µs at one row
+    32: MatmulShape(32, 64, 4, 4, 4, 8),  # 66
+    64: MatmulShape(64, 64, 4, 3, 3, 4),  # 88
+    128: MatmulShape(128, 64, 4, 3, 2, 4),  # 157
+    256: MatmulShape(128, 128, 8, 4, 1, 4),  # 267
 }
 _FP8 = {
-    16: MatmulShape(16, 64, 4, 5, 2, 4),
-    32: MatmulShape(32, 64, 4, 5, 2, 4),
-    64: MatmulShape(64, 64, 4, 5, 2, 4),
-    512: MatmulShape(128, 128, 8, 4, 1, 4),
-    513: MatmulShape(256, 128, 8, 4, 1, 1),
+    16: MatmulShape(16, 64, 4, 5, 2, 4),  # 78 µs at one row
+    32: MatmulShape(32, 64, 4, 5, 1, 4),  # 83
+    64: MatmulShape(64, 64, 4, 5, 1, 4),  # 89
+    256: MatmulShape(128, 128, 4, 3, 1, 1),  # 154
 }
 
 
