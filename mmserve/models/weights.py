@@ -9,7 +9,6 @@ from torch import Tensor
 from mmserve.errors import StartupError
 from mmserve.models.model import Model
 from mmserve.models.quantization.layers import PartLoader
-from mmserve.models.spec import DECODER_PREFIX
 
 _DUMMY_RANGE = 1e-3
 
@@ -40,16 +39,13 @@ def _from_files(
 ) -> Iterator[int]:
     missing, unknown = set(views), []
     tied_head = None
-    for saved_name, tensor in _read(files):
-        name = DECODER_PREFIX.sub("", saved_name)
-        if name not in views and (filled := parts.take(name, tensor)) is not None:
-            yield filled
-            continue
-        if name not in views and model.tower:
-            name = model.tower.canonical_name(saved_name)
+    for saved_name, tensor in read_tensors(files):
+        name = model.canonical_name(saved_name)
         if name in views:
             missing.discard(name)
             yield _copy(saved_name, tensor, views[name])
+        elif (filled := parts.take(name, tensor)) is not None:
+            yield filled
         elif saved_name.endswith("lm_head.weight"):
             tied_head = tensor
         elif not (name.endswith(".inv_freq") or (model.tower and model.tower.is_unused(name))):
@@ -69,7 +65,7 @@ def _from_files(
         raise StartupError(f"the checkpoint lacks tensors: {_some(sorted(missing))}")
 
 
-def _read(files: tuple[str, ...]) -> Iterator[tuple[str, Tensor]]:
+def read_tensors(files: tuple[str, ...]) -> Iterator[tuple[str, Tensor]]:
     for path in files:
         try:
             with safe_open(path, framework="pt") as file:

@@ -23,6 +23,7 @@ from mmserve_kernels.fp8_rows import FP8, Fp8Rows, quantize_rows_triton
 from mmserve_kernels.int4 import int4_linear_triton
 from mmserve_kernels.int4_layout import Int4Weight
 from mmserve_kernels.layer_norm import layer_norm_triton
+from mmserve_kernels.lora import add_low_rank_triton
 from mmserve_kernels.matmul_shapes import VARIANT_ROWS
 from mmserve_kernels.norm import rms_norm_fp8_triton, rms_norm_triton
 from mmserve_kernels.patchify import patchify_triton
@@ -101,6 +102,12 @@ def launch_products(rows, fp8):
         fp8_linear_triton(Fp8Rows.empty(x, 256), weight, torch.empty(256), None)
 
 
+def launch_adapters(rows):
+    x, y = torch.empty(rows, 256, dtype=BF16), torch.empty(rows, 384, dtype=BF16)
+    table, slots = torch.empty(3, 3, 3, dtype=torch.int32), torch.empty(rows, dtype=torch.int32)
+    add_low_rank_triton(x, y, (256, 64, 64), x.new_empty(2, 1024), table, slots, max_rank=128)
+
+
 def launch_other_shapes():
     """Attention's shapes follow the size of a head, the heads in a group, and the dtype."""
     launch_attention(1, 9, 3, 64, BF16)
@@ -128,6 +135,7 @@ def launch_everything(capability, tokens, rows):
             launch_layer(count, fp8)
     for count in rows:
         launch_products(count, has_fp8)
+        launch_adapters(count)
     launch_other_shapes()
     launch_tower_and_sampler()
 

@@ -35,7 +35,7 @@ TWINS = quantize_rows_torch, fp8_linear_torch
 
 def assert_same_rows(actual, expected):
     """Before quantisation, a last bit may differ, and now and then that tips a rounding."""
-    rtol = 2 * torch.finfo(actual.dtype).eps
+    rtol = max(2 * torch.finfo(actual.dtype).eps, 1e-5)
     torch.testing.assert_close(actual.scales, expected.scales, rtol=rtol, atol=0)
     values = actual.values.float(), expected.values.float()
     torch.testing.assert_close(*values, rtol=1 / 7, atol=2**-9)

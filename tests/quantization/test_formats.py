@@ -40,7 +40,7 @@ def projections(model):
 
 def matrices(model):
     """What each projection makes of unit rows, which FP8 holds exactly."""
-    return [projection(torch.eye(projection.inputs)) for projection in projections(model)]
+    return [projection.multiply(torch.eye(projection.inputs)) for projection in projections(model)]
 
 
 @pytest.fixture
@@ -66,7 +66,7 @@ def test_words_that_the_makers_packed_give_their_product(format):
     quantization = Quantization(format=format, group_size=32, act_order=format == "gptq")
     layer = Int4Projection(Projection(64, {"layer": 32}, bias=False), quantization)
     layer.load_part("layer", {kind: saved[f"{format}.{kind}"] for kind in layer.kinds})
-    torch.testing.assert_close(layer(saved["x"]), saved[f"{format}.y"], rtol=0, atol=1e-4)
+    torch.testing.assert_close(layer.multiply(saved["x"]), saved[f"{format}.y"], rtol=0, atol=1e-4)
 
 
 def test_a_zero_point_of_0_survives_the_older_gptq_convention():
@@ -74,16 +74,16 @@ def test_a_zero_point_of_0_survives_the_older_gptq_convention():
     layer = Int4Projection(Projection(8, {"layer": 8}, bias=False), Quantization(format="gptq"))
     tensors = {"qweight": torch.zeros(1, 8).int(), "scales": torch.ones(1, 8)}
     layer.load_part("layer", tensors | {"qzeros": pack(zeros) - 0x11111111})
-    assert torch.equal(layer(torch.eye(8)[:1]), -zeros.float())
+    assert torch.equal(layer.multiply(torch.eye(8)[:1]), -zeros.float())
 
 
 def test_the_kernel_serves_parts_that_differ_in_order(quantized, monkeypatch):
     device = "cuda" if torch.cuda.is_available() else "cpu"
     ours, meant = (load(f).decoder.layers[0].qkv for f in quantized("qwen2", "gptq-act-order"))
     x = torch.randn(3, ours.inputs, generator=torch.Generator().manual_seed(0))
-    expected = meant(x)
+    expected = meant.multiply(x)
     monkeypatch.setattr(fallback, "_runs_kernels", lambda _: True)
-    torch.testing.assert_close(ours.to(device)(x.to(device)).cpu(), expected)
+    torch.testing.assert_close(ours.to(device).multiply(x.to(device)).cpu(), expected)
 
 
 @pytest.mark.parametrize("format", ["awq", "fbgemm"])
@@ -112,7 +112,7 @@ def test_quantising_at_load_equals_a_checkpoint_with_a_scale_for_each_output(che
 def test_fbgemm_clips_activations_at_its_bound(quantized):
     down = load(quantized("llama", "fbgemm", activation_scale_ub=3.0)[0]).decoder.layers[0].down
     units = torch.eye(down.inputs)
-    torch.testing.assert_close(down(100 * units), down(3 * units))
+    torch.testing.assert_close(down.multiply(100 * units), down.multiply(3 * units))
 
 
 def test_an_fp8_projection_can_be_handed_plain_rows(checkpoint):
@@ -122,7 +122,7 @@ def test_an_fp8_projection_can_be_handed_plain_rows(checkpoint):
     down.needs_plain_input = True
     plain = down.activate(gate_up, "silu")
     assert isinstance(fused, Fp8Rows) and plain.dtype == torch.float32
-    assert torch.equal(down(fused), down(plain))
+    assert torch.equal(down.multiply(fused), down.multiply(plain))
 
 
 @pytest.mark.parametrize("format", ["gptq-act-order", "gptq-per-channel", "awq", "fp8"])

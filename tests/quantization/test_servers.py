@@ -6,6 +6,7 @@ import torch
 from transformers import DynamicCache
 
 from mmserve_kernels.device import LIMIT_VARIABLE
+from tests.adapters.making import make_adapter, oracle_with
 from tests.checkpoints import Oracle, picture
 from tests.parity.comparing import DEVICE, Case, assert_matches
 from tests.quantization.comparing import LENGTHS, ONE_STEP_EACH, errors, expected, served
@@ -44,7 +45,7 @@ def round_as_fp8(model):
             return super().update(keys.to(FP8).float(), values.to(FP8).float(), *args, **kwargs)
 
     for name, module in model.named_modules():
-        if name.endswith("_proj"):
+        if isinstance(module, torch.nn.Linear) and name.endswith(("_proj", "base_layer")):
             module.register_forward_pre_hook(round_rows)
     renamed = "cache" in inspect.signature(model.forward).parameters
     keyword = "cache" if renamed else "past_key_values"
@@ -55,13 +56,21 @@ def round_as_fp8(model):
     return model
 
 
-def test_fp8_weights_and_cache_err_no_more_than_their_rounding_must(checkpoint, quantized):
-    _, reference = quantized("qwen2", "compressed-channel")
-    flags = "--quantization=fp8", "--kv-cache-dtype=fp8", *ONE_STEP_EACH
-    with serve(checkpoint("qwen2"), *flags, device=DEVICE) as server:
-        answers = [served(server, min(length, 2040)) for length in LENGTHS]
+@pytest.mark.parametrize("published_with_adapter", [False, True])
+def test_fp8_errs_no_more_than_its_rounding_must(
+    checkpoint, quantized, tmp_path, published_with_adapter
+):
+    folder, reference = quantized("qwen2", "compressed-channel")
+    if published_with_adapter:
+        adapter = str(make_adapter(reference, tmp_path))
+        weights = f"--lora-paths={adapter}"
+    else:
+        folder, adapter, weights = checkpoint("qwen2"), None, "--quantization=fp8"
+    with serve(folder, weights, "--kv-cache-dtype=fp8", *ONE_STEP_EACH, device=DEVICE) as server:
+        answers = [served(server, min(length, 2040), lora_path=adapter) for length in LENGTHS]
         assert "gives way" not in server.log
-    exact, rounded = Oracle(reference).model, round_as_fp8(Oracle(reference).model)
+    exact = oracle_with(reference, adapter).model
+    rounded = round_as_fp8(oracle_with(reference, adapter).model)
 
     for some in answers[:-1], answers[-1:]:
         ours, theirs = errors(some, exact, rounded)

@@ -43,11 +43,10 @@ class PartLoader:
 
     def __init__(self, decoder: Decoder) -> None:
         self._parts = {
-            f"layers.{index}.{part}": (projection, part)
-            for index, layer in enumerate(decoder.layers)
-            for projection in layer.children()
+            module: (projection, part)
+            for projection, modules in decoder.linears().items()
             if isinstance(projection, QuantizedProjection)
-            for part in projection.parts
+            for module, part in zip(modules, projection.parts, strict=True)
         }
         self.missing = {
             f"{module}.{kind}"
