@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from mmserve_kernels.fallback import kernel_or_twin
 from mmserve_kernels.lora_triton import add_low_rank_triton, scratch_bytes
 
 __all__ = [
@@ -65,7 +66,7 @@ def adapt(x: Tensor, y: Tensor, sites: Sites, adapters: Adapters) -> None:
         own = slice(entry * rows, (entry + 1) * rows)
         y[own] = linear(x[own], weight, bias)
     table = adapters.table[sites.first : sites.first + len(sites.widths)]
-    implementation = add_low_rank_triton if x.is_cuda else add_low_rank_torch
+    implementation = kernel_or_twin(add_low_rank_triton, add_low_rank_torch, x)
     implementation(x, y, sites.widths, adapters.pool, table, adapters.slots, adapters.max_rank)
 
 

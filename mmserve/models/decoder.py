@@ -1,12 +1,12 @@
 """The text decoder that Llama, Mistral and Qwen2 share."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from mmserve.models.spec import DecoderSpec
-from mmserve_kernels.activation import gated_activation
+from mmserve_kernels.activation import Activation, gated_activation
 from mmserve_kernels.attention import AttentionBatch, paged_attention
 from mmserve_kernels.linear import linear
 from mmserve_kernels.lora import Adapters, Sites, adapt
@@ -15,6 +15,9 @@ from mmserve_kernels.rope import Places, rope_and_store
 
 Cache = tuple[Tensor, Tensor]
 """One layer's keys and values."""
+
+Input = Any
+"""Rows in the form that one projection takes: a tensor, unless that projection is FP8."""
 
 
 class Tokens(NamedTuple):
@@ -35,6 +38,8 @@ class Projection(nn.Module):
     """One matrix product for one or more of a checkpoint's linear layers, by name and width."""
 
     sites: Sites
+    needs_plain_input = False
+    """Keeps `normalise` and `activate` from quantising, so that `forward` gets a tensor."""
 
     def __init__(self, inputs: int, parts: dict[str, int], bias: bool) -> None:
         super().__init__()
@@ -42,11 +47,20 @@ class Projection(nn.Module):
         self.weight = _weight(sum(parts.values()), inputs)
         self.bias = _weight(sum(parts.values())) if bias else None
 
-    def forward(self, x: Tensor, adapters: Adapters | None) -> Tensor:
-        y = linear(x, self.weight, self.bias)
+    def forward(self, x: Input, adapters: Adapters | None) -> Tensor:
+        y = self.multiply(x)
         if adapters:
             adapt(x, y, self.sites, adapters)
         return y
+
+    def multiply(self, x: Input) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+    def normalise(self, x: Tensor, gain: Tensor, eps: float, residual: Tensor | None) -> Input:
+        return rms_norm(x, gain, eps, residual)
+
+    def activate(self, gate_up: Tensor, kind: Activation) -> Input:
+        return gated_activation(gate_up, kind)
 
     def checkpoint_views(self) -> dict[str, Tensor]:
         return {
@@ -73,9 +87,9 @@ class Layer(nn.Module):
     def attend(self, update: Tensor | None, tokens: Tokens, cache: Cache) -> None:
         """Adds the previous layer's update to the residual, and fills `tokens.attended`."""
         if update is None:
-            x = rms_norm(tokens.residual, self.attention_norm, self.spec.norm_eps)
+            x = self.qkv.normalise(tokens.residual, self.attention_norm, self.spec.norm_eps, None)
         else:
-            x = rms_norm(update, self.attention_norm, self.spec.norm_eps, tokens.residual)
+            x = self.qkv.normalise(update, self.attention_norm, self.spec.norm_eps, tokens.residual)
         keys, values = cache
         queries = rope_and_store(self.qkv(x, tokens.adapters), tokens.places, keys, values)
         scale = self.spec.head_size**-0.5
@@ -85,10 +99,9 @@ class Layer(nn.Module):
 
     def feed_forward(self, attended: Tensor, residual: Tensor, adapters: Adapters | None) -> Tensor:
         update = self.output(attended.flatten(1), adapters)
-        x = rms_norm(update, self.mlp_norm, self.spec.norm_eps, residual)
-        return self.down(
-            gated_activation(self.gate_up(x, adapters), self.spec.activation), adapters
-        )
+        x = self.gate_up.normalise(update, self.mlp_norm, self.spec.norm_eps, residual)
+        x = self.down.activate(self.gate_up(x, adapters), self.spec.activation)
+        return self.down(x, adapters)
 
     def projections(self) -> tuple[Projection, ...]:
         return self.qkv, self.output, self.gate_up, self.down

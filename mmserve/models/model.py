@@ -1,6 +1,5 @@
 """A decoder and a tower, with all their weights in one block of memory."""
 
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -8,13 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from mmserve.models.decoder import Decoder, Projection
-from mmserve.models.spec import ModelSpec
+from mmserve.models.quantization.layers import quantize
+from mmserve.models.spec import DECODER_PREFIX, ModelSpec
 from mmserve_kernels.lora import Sites
 from mmserve_vision.towers import build_tower
 from mmserve_vision.towers.layers import Linear
 
 _ALIGNMENT = 256
-_DECODER_PREFIX = re.compile(r"^(model\.|language_model\.|text_model\.)+")
 
 
 class Site(NamedTuple):
@@ -34,12 +33,15 @@ class Model(nn.Module):
         super().__init__()
         with torch.device("meta"):
             self.decoder = Decoder(spec.decoder)
+            if spec.quantization:
+                quantize(self.decoder, spec.quantization)
             self.tower = build_tower(spec.vision) if spec.vision else None
         self.requires_grad_(False)
         self.sites: dict[str, Site] = {}
         """By canonical name, in the order of their rows in the adapters' table."""
         for projection, parts in self.decoder.linears().items():
             self._add_sites(projection, parts)
+            projection.needs_plain_input = bool(spec.adapter_slots)
         self.first_tower_site = len(self.sites)
         if self.tower:
             for linear, names in self.tower.linears().items():
@@ -48,7 +50,7 @@ class Model(nn.Module):
 
     def canonical_name(self, saved: str) -> str:
         """One name for a tensor or layer, whichever release of transformers saved it."""
-        return _DECODER_PREFIX.sub("", self.tower.canonical_name(saved) if self.tower else saved)
+        return DECODER_PREFIX.sub("", self.tower.canonical_name(saved) if self.tower else saved)
 
     def layers(self) -> list[nn.Module]:
         """A module of each layer, in the tower and the decoder, that every pass calls."""
@@ -56,12 +58,12 @@ class Model(nn.Module):
         return [*tower_layers, *(layer.qkv for layer in self.decoder.layers)]
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
-        return sum(size for _, _, size in self._blocks(dtype))
+        return sum(size for *_, size in self._blocks(dtype))
 
     def bind(self, memory: Tensor, dtype: torch.dtype) -> None:
         weights, offset = {}, 0
-        for name, shape, size in self._blocks(dtype):
-            weights[name] = memory[offset : offset + size].view(dtype)[: shape.numel()].view(shape)
+        for name, shape, kind, size in self._blocks(dtype):
+            weights[name] = memory[offset : offset + size].view(kind)[: shape.numel()].view(shape)
             offset += size
         self.load_state_dict(weights, assign=True)
 
@@ -75,7 +77,8 @@ class Model(nn.Module):
                 len(self.sites), layer.inputs, outputs, has_bias, is_replaceable
             )
 
-    def _blocks(self, dtype: torch.dtype) -> Iterator[tuple[str, torch.Size, int]]:
-        for name, weight in self.named_parameters():
-            size = weight.numel() * dtype.itemsize
-            yield name, weight.shape, size + -size % _ALIGNMENT
+    def _blocks(self, dtype: torch.dtype) -> Iterator[tuple[str, torch.Size, torch.dtype, int]]:
+        for name, weight in self.state_dict(keep_vars=True).items():
+            kind = dtype if isinstance(weight, nn.Parameter) else weight.dtype
+            size = weight.numel() * kind.itemsize
+            yield name, weight.shape, kind, size + -size % _ALIGNMENT
