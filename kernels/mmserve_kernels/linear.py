@@ -1,21 +1,47 @@
 """Matrix products with a layer's weights, by the fastest route that each device has."""
 
+import math
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-_FEW_ROWS = range(4, 33)
+_FEW_ROWS = range(2, 33)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+class Narrowed(NamedTuple):
+    """The very same weights as an fp32 matrix, in half its bytes. Products are still in fp32.
+
+    A CPU decodes as fast as it can read weights, and most checkpoints hold only 16 bits of each.
+    """
+
+    packed: torch.ScriptObject
+    scale: float
+
+
+def narrow(weight: Tensor) -> Narrowed | None:
+    """None if that would change any weight, or if this PyTorch or this CPU cannot do it."""
+    if torch.backends.quantized.engine not in ("x86", "fbgemm"):
+        return None
+    # A power of two moves bf16's wide range of exponents into fp16's, and rounds nothing.
+    scale = 2.0 ** (max(math.frexp(weight.abs().max())[1], -64) - 15)
+    scaled = weight / scale
+    if not torch.equal(scaled.half().float(), scaled):
+        return None
+    try:
+        return Narrowed(torch.ops.quantized.linear_prepack_fp16(scaled, None), scale)
+    except (AttributeError, RuntimeError):
+        return None
+
+
+def linear(x: Tensor, weight: Tensor | Narrowed, bias: Tensor | None = None) -> Tensor:
     """x @ weight.T + bias, for [rows, inputs] and [outputs, inputs]."""
-    if x.is_cuda or len(x) not in _FEW_ROWS or not _has_onednn(x.dtype):
+    if isinstance(weight, Narrowed):
+        product = torch.ops.quantized.linear_dynamic_fp16(x, weight.packed).mul_(weight.scale)
+    elif x.is_cuda or len(x) not in _FEW_ROWS:
         return functional.linear(x, weight, bias)
-    # A CPU library repacks its right operand on every call. With the operands swapped, that is the
-    # few rows instead of the weights: 8 rows measured 1.6 times as fast.
-    product = torch.ops.mkldnn._linear_pointwise(weight, x, None, "none", [], "").T.contiguous()
+    else:
+        # With the weights on the left, MKL measured 1.2 to 2.7 times as fast on so few rows.
+        product = (weight @ x.T).T.contiguous()
     return product if bias is None else product.add_(bias)
-
-
-def _has_onednn(dtype: torch.dtype) -> bool:
-    return dtype == torch.float32 and torch.backends.mkldnn.is_available()

@@ -32,6 +32,7 @@ class MemoryPlan(Struct, frozen=True, kw_only=True):
     budget_bytes: int
     table: tuple[tuple[str, int], ...]
     fp8_cache: bool = False
+    narrows_weights: bool = False
 
 
 class SharedStore(Struct, frozen=True):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from mmserve.models.spec import DecoderSpec
 from mmserve_kernels.activation import Activation, gated_activation
 from mmserve_kernels.attention import AttentionBatch, paged_attention
-from mmserve_kernels.linear import linear
+from mmserve_kernels.linear import Narrowed, linear, narrow
 from mmserve_kernels.lora import Adapters, Sites, adapt
 from mmserve_kernels.norm import rms_norm
 from mmserve_kernels.rope import Places, rope_and_store
@@ -38,6 +38,7 @@ class Projection(nn.Module):
     """One matrix product for one or more of a checkpoint's linear layers, by name and width."""
 
     sites: Sites
+    narrowed: Narrowed | None = None
     needs_plain_input = False
     """Keeps `normalise` and `activate` from quantising, so that `forward` gets a tensor."""
 
@@ -54,7 +55,7 @@ class Projection(nn.Module):
         return y
 
     def multiply(self, x: Input) -> Tensor:
-        return linear(x, self.weight, self.bias)
+        return linear(x, self.narrowed or self.weight, self.bias)
 
     def normalise(self, x: Tensor, gain: Tensor, eps: float, residual: Tensor | None) -> Input:
         return rms_norm(x, gain, eps, residual)
@@ -126,6 +127,7 @@ class Decoder(nn.Module):
         self.layers = [Layer(spec, window) for window in spec.windows]
         self.registered_layers = nn.ModuleList(self.layers)
         self.norm = _weight(spec.hidden_size)
+        self._narrowed_head: Narrowed | None = None
         self.head = None if spec.tied_embeddings else _weight(spec.vocab_size, spec.hidden_size)
 
     def forward(self, tokens: Tokens, caches: list[Cache]) -> None:
@@ -141,7 +143,15 @@ class Decoder(nn.Module):
         update = self.layers[-1].feed_forward(attended, residual, adapters)
         x = rms_norm(update, self.norm, self.spec.norm_eps, residual)
         head = self.embedding if self.head is None else self.head
-        return torch.mm(x, head.T, out=out) if x.is_cuda else out.copy_(linear(x, head))
+        if x.is_cuda:
+            return torch.mm(x, head.T, out=out)
+        return out.copy_(linear(x, self._narrowed_head or head))
+
+    def narrow(self) -> None:
+        """Gives each matrix a half-size copy in this process, where that loses nothing."""
+        self._narrowed_head = narrow(self.embedding if self.head is None else self.head)
+        for projection in self.linears():
+            projection.narrowed = narrow(projection.weight)
 
     def linears(self) -> dict[Projection, dict[str, int]]:
         """Each projection's parts, by their full names."""

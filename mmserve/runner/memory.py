@@ -25,6 +25,7 @@ _STAGING_BYTES = 512 * MIB
 _STEP_FLOPS = 60e12  # about 100 ms on an H100, which bounds the gap between a stream's tokens
 _CPU_STEP_TOKENS = 512
 _CPU_CACHE_TOKENS = 65536
+_MOST_NARROWED_BYTES = 2048 * MIB  # which take a new worker 15 s to make
 
 
 def select_device(name: str) -> torch.device:
@@ -69,7 +70,9 @@ def plan_memory(settings: Settings, spec: ModelSpec, model: Model) -> MemoryPlan
         tower += lora.scratch_bytes(tower_tiles * vision.encoder.positions, 3, spec.adapter_rank)
     graph_step = _step_bytes(spec, dtype, min(step_tokens, MAX_GRAPH_TOKENS))
     quantized = _quantized_bytes(model, dtype, step_tokens, on_gpu)
+    narrowed = 0 if on_gpu else _narrowed_bytes(spec, dtype)
     worker = {
+        "16-bit copy of the decoder": narrowed,
         "largest step": step,
         "quantised products": quantized * (1 + graphs),
         "vision tower": tower,
@@ -112,6 +115,7 @@ def plan_memory(settings: Settings, spec: ModelSpec, model: Model) -> MemoryPlan
         budget_bytes=budget,
         table=tuple(table.items()),
         fp8_cache=fp8_cache,
+        narrows_weights=bool(narrowed),
     )
 
 
@@ -151,6 +155,15 @@ def _step_bytes(spec: ModelSpec, dtype: torch.dtype, tokens: int) -> int:
 def _quantized_bytes(model: Model, dtype: torch.dtype, tokens: int, on_gpu: bool) -> int:
     needs = [p.scratch_bytes(tokens, dtype, on_gpu) for p in quantized_projections(model.decoder)]
     return 2 * max(needs) + on_gpu * SPLIT_SCRATCH_BYTES if needs else 0  # twice over, as a step
+
+
+def _narrowed_bytes(spec: ModelSpec, dtype: torch.dtype) -> int:
+    if dtype != torch.float32 or spec.quantization or spec.saved_dtype == "float32":
+        return 0
+    decoder = spec.decoder
+    # A weight takes two bytes, and two operations a token.
+    size = decoder.token_flops + 2 * decoder.vocab_size * decoder.hidden_size
+    return size if size <= _MOST_NARROWED_BYTES else 0
 
 
 def _useful_pages(settings: Settings, spec: ModelSpec, on_gpu: bool) -> int:

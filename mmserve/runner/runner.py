@@ -80,6 +80,8 @@ class ModelRunner:
 
     def warm_up(self, with_graphs: bool) -> None:
         """Compiles and launches every kernel, and takes the memory of the largest step."""
+        if self._store.plan.narrows_weights:
+            self._decoder.narrow()
         if self._device.type != "cuda":
             return
         buckets, graphs = self._buckets, self._graphs
