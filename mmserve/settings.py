@@ -88,7 +88,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     ] = 25
     inject_fault: Annotated[
         tuple[str, ...],
-        _flag("for drills: KIND:TOKEN_ID, KIND:tower:WIDTH, KIND:decoder:WIDTH or KIND:batch:ROWS"),
+        _flag(
+            "for drills: KIND:TOKEN_ID, KIND:sampler:TOKEN_ID, KIND:tower:WIDTH, "
+            "KIND:decoder:WIDTH or KIND:batch:ROWS"
+        ),
     ] = ()
 
     # Limits

@@ -47,9 +47,8 @@ def adapter_routes(service: Service) -> APIRouter:
             failed = isinstance(result, RequestError)
             loaded = {adapter.name: adapter.path for adapter in service.adapters}
             body = {"success": not failed, "error_message": str(result) if failed else ""}
-            response = wire.json_response(body | {"loaded_adapters": loaded})
-            response.status_code = result.status if isinstance(result, RequestError) else 200
-            return response
+            status = result.status if isinstance(result, RequestError) else 200
+            return wire.json_response(body | {"loaded_adapters": loaded}, status)
 
         @router.post(f"/v1/{name}", name=name, description=change.__doc__, **takes(schema))
         async def as_in_vllm(request: Request) -> Response:

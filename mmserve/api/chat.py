@@ -12,6 +12,7 @@ from mmserve.errors import InvalidRequest
 from mmserve.intake.draft import (
     Chat,
     Count,
+    DetailName,
     Draft,
     FieldNames,
     ImageInput,
@@ -21,6 +22,7 @@ from mmserve.intake.draft import (
     Seed,
     TopLogprobCount,
     Turn,
+    detail_of,
 )
 from mmserve.service import Service
 from mmserve.supervisor.journal import Generation
@@ -43,7 +45,7 @@ class TextPart(Schema):
 
 class ImageUrl(Schema):
     url: str
-    detail: Literal["auto", "low", "high", "original"] = "auto"
+    detail: DetailName = "auto"
 
     @model_validator(mode="before")
     @classmethod
@@ -177,7 +179,7 @@ def _named_adapter(model: str | None, service: Service) -> str | None:
     base, adapters = service.settings.model_name, service.adapters
     if not model or model == base:
         return None
-    if any(adapter.name == model for adapter in adapters):
+    if model in adapters:
         return model
     for prefix in (f"{base}:", "base:"):
         if model.startswith(prefix):
@@ -194,9 +196,7 @@ def _draft(name: str, body: ChatRequest, adapter: str | None) -> Draft:
             parts.append(part.text if isinstance(part, TextPart) else None)
             if isinstance(part, ImagePart):
                 field, image = f"messages[{index}].content[{position}].image_url", part.image_url
-                images.append(
-                    ImageInput(field, image.url, "low" if image.detail == "low" else "auto")
-                )
+                images.append(ImageInput(field, image.url, detail_of(image.detail)))
         role = "system" if message.role == "developer" else message.role
         turns.append(Turn(role, parts or [""], message.name))
     legacy = body.max_completion_tokens is None and body.max_tokens is not None

@@ -4,7 +4,7 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from pydantic import ConfigDict, Field
 
@@ -13,6 +13,7 @@ from mmserve.api.body import refuse_unsupported, validate
 from mmserve.errors import InvalidRequest, OverLimit
 from mmserve.intake.draft import (
     Count,
+    DetailName,
     Draft,
     FieldNames,
     ImageInput,
@@ -21,6 +22,7 @@ from mmserve.intake.draft import (
     Schema,
     Seed,
     TopLogprobCount,
+    detail_of,
 )
 from mmserve.ipc.messages import TopLogprobs
 from mmserve.request import IMAGE_SLOT
@@ -60,7 +62,7 @@ class ImageObject(Schema):
     model_config = ConfigDict(extra="forbid")
 
     url: str
-    detail: Literal["auto", "low", "high", "original"] = "auto"
+    detail: DetailName = "auto"
 
 
 ImageItem = str | ImageObject | None
@@ -267,7 +269,7 @@ def _image_inputs(field: str, item: Any) -> list[ImageInput]:
         nested = (_image_inputs(f"{field}[{index}]", each) for index, each in enumerate(item))
         return [image for images in nested for image in images]
     if isinstance(item, ImageObject):
-        return [ImageInput(field, item.url, "low" if item.detail == "low" else "auto")]
+        return [ImageInput(field, item.url, detail_of(item.detail))]
     return [] if item is None else [ImageInput(field, item)]
 
 

@@ -12,7 +12,7 @@ import uvloop
 
 from mmserve import __version__
 from mmserve.cli.flags import add_settings, read_settings
-from mmserve.drills import parse_faults
+from mmserve.faults import parse_faults
 from mmserve.launcher import TETHER
 from mmserve.settings import Settings
 from mmserve.sockets import allow_many_connections, claim_port

@@ -193,7 +193,7 @@ class Scheduler:
             if sequence.computed >= max(sequence.prompt_length, sequence.known - 1):
                 del self._prefilling[sequence]
         for sequence in self._prefilling:
-            if not self._hold_images(sequence):
+            if not self._hold_images(sequence) and not sequence.features:
                 return  # or small images could starve a large one
 
     def _hold_images(self, sequence: Sequence) -> bool:

@@ -40,6 +40,9 @@ class Adapters:
     def __iter__(self) -> Iterator[Adapter]:
         return iter(self._by_name.values())
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._by_name
+
     @property
     def are_enabled(self) -> bool:
         return bool(self._settings.lora_paths or self._settings.lora_dir)

@@ -5,7 +5,7 @@ import socket
 
 from msgspec import Struct
 
-from mmserve.drills import fail_on_host, parse_faults
+from mmserve.faults import fail_on_host, parse_faults
 from mmserve.ipc.channel import Channel, close_all
 from mmserve_vision.decode import BadImage, decode, prepare_process, write_pixels
 from mmserve_vision.layout import Size

@@ -23,7 +23,7 @@ from mmserve.settings import Settings
 from mmserve_vision.layout import Layout
 
 _INLINE_PROMPT = 2048  # up to here, the work is quicker than handing it to a thread and back
-_PARALLEL = 8  # for one call, so that a large one cannot fill the decoders' queue
+_PARALLEL = 8  # for one call, so that a large one cannot fill the threads' queue
 _TOKEN_BYTES = 24
 _LOGPROB_BYTES = 160
 _BIAS_BYTES = 100
@@ -55,7 +55,8 @@ class Door:
         lease.take(requests=max(0, answers - 1))  # the call has counted as one since it arrived
         # Drawn first, so that the seeds do not depend on which image is decoded sooner.
         seeds = [self._seeds.getrandbits(64) if d.seed is None else d.seed for d in drafts]
-        admit = partial(self._admit, lease=lease, media=MediaReader(), cache_tokens=cache_tokens)
+        media = MediaReader(self._pictures.decoders.size)
+        admit = partial(self._admit, lease=lease, media=media, cache_tokens=cache_tokens)
         orders = await _in_parallel(
             partial(admit, d, s) for d, s in zip(drafts, seeds, strict=True)
         )
@@ -159,7 +160,8 @@ class Door:
         picture = self._pictures.hold(*await media.read(image))
         lease.callback(self._pictures.release, picture)
         try:
-            size = await self._pictures.measure(picture, name)
+            async with media.decoding:
+                size = await self._pictures.measure(picture, name)
             return picture, self._spec.vision.layout(size, image.detail)
         except (Undecodable, ValueError) as error:
             error.__traceback__ = None  # it is in a cycle with the decoder's job, and holds images

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import sha256
-from typing import TYPE_CHECKING, Annotated, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypeVar
 
 import msgspec
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -73,6 +73,13 @@ class SamplingFields(Schema):
     stop_token_ids: Annotated[ListOf[int], Field(max_length=MAX_STOP_TOKENS // 2)] = []
     ignore_eos: bool = False
     skip_special_tokens: bool = True
+
+
+DetailName = Literal["auto", "low", "high", "original"]
+
+
+def detail_of(name: DetailName) -> Detail:
+    return "low" if name == "low" else "auto"
 
 
 class ImageInput(NamedTuple):

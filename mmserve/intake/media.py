@@ -20,7 +20,9 @@ _EXPECTED = "send the image itself, as base64 or a data URL"
 class MediaReader:
     """Serves one call. An image that all rows of a batch share is read once."""
 
-    def __init__(self) -> None:
+    def __init__(self, decoders: int) -> None:
+        self.decoding = asyncio.Semaphore(max(1, decoders // 2))
+        """Leaves half of the decoders to other calls."""
         self._files: dict[str, tuple[bytes, bytes]] = {}  # by field, which is quick to hash
         self._one_thread = asyncio.Lock()
 

@@ -27,7 +27,7 @@ class Picture:
 
 class Pictures:
     def __init__(self, decoders: DecoderPool) -> None:
-        self._decoders = decoders
+        self.decoders = decoders
         self._live: dict[bytes, Picture] = {}
         self._sizes: OrderedDict[bytes, Size] = OrderedDict()
         self._pixels: dict[Picture, tuple[Size, int]] = {}
@@ -50,7 +50,7 @@ class Pictures:
         async with picture.decoding:
             size = self._sizes.pop(picture.content_hash, None)
             if size is None:
-                size, descriptor = await self._decoders.decode(picture.data, request)
+                size, descriptor = await self.decoders.decode(picture.data, request)
                 self._keep_pixels(picture, size, descriptor)
             self._sizes[picture.content_hash] = size
         if len(self._sizes) > _KNOWN_SIZES:
@@ -64,7 +64,7 @@ class Pictures:
             if picture in self._pixels:
                 use(*self._pixels[picture])
                 return
-            size, descriptor = await self._decoders.decode(picture.data, request)
+            size, descriptor = await self.decoders.decode(picture.data, request)
             try:
                 use(size, descriptor)
             finally:

@@ -31,7 +31,7 @@ def find_template(flag: str | None, folder: Path, tokenizer: Tokenizer) -> str |
 class ChatTemplate:
     def __init__(self, source: str | None, tokenizer: Tokenizer, marker: str | None) -> None:
         self._source, self._tokenizer, self._marker = source, tokenizer, marker
-        self._takes_parts = bool(marker) and self._can_render(as_parts=True)
+        self._takes_parts = bool(marker) and self._renders_parts()
         if source and not self._takes_parts:
             try:
                 self._render(Chat([Turn("user", ["Hello"])]), as_parts=False)
@@ -53,9 +53,9 @@ class ChatTemplate:
                 field, f"the model's chat template refuses them: {str(error)[:300]}"
             ) from error
 
-    def _can_render(self, as_parts: bool) -> bool:
+    def _renders_parts(self) -> bool:
         try:
-            text = self._render(Chat([Turn("user", [None, "Hello"])]), as_parts)
+            text = self._render(Chat([Turn("user", [None, "Hello"])]), as_parts=True)
         except Exception:
             return False
         return "Hello" in text and text.count(self._marker or "") == 1

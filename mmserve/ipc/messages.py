@@ -75,6 +75,8 @@ class Activate(Message):
     """No other worker can write any more. Check the weights, run the canary, and serve."""
 
     batch_cap: int | None
+    batch_cap_seconds: float
+    """How often the cap doubles."""
     check_tower: bool
 
 

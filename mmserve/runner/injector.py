@@ -2,8 +2,8 @@
 
 import torch
 
-from mmserve.drills import Fault, fail_on_host
-from mmserve.engine.plan import Plan
+from mmserve.engine.plan import Chunk, Plan
+from mmserve.faults import Fault, fail_on_host
 from mmserve.runner.outcome import PendingOutcome
 from mmserve.runner.runner import ModelRunner
 from mmserve.runner.store import Store
@@ -16,6 +16,7 @@ class FaultyRunner(ModelRunner):
         super().__init__(store)
         self._faults = faults
         self._plan: Plan | None = None
+        self._ids: list[int] = []
 
     def _launch(self, plan: Plan) -> PendingOutcome:
         is_canary = plan.chunks[0].sequence.id == 0
@@ -38,13 +39,19 @@ class FaultyRunner(ModelRunner):
             return
         sources = self._inputs.device.sources[: sum(c.end - c.start for c in self._plan.chunks)]
         drawn = self._last_tokens[(-sources - 1).clamp(min=0)]
-        ids = torch.where(sources < 0, drawn, sources).tolist()
+        self._ids = ids = torch.where(sources < 0, drawn, sources).tolist()
         for kind, trigger, value in self._faults:
             if trigger == "token" and value < len(self._has_token):
                 for index in (index for index, id in enumerate(ids) if id == value):
                     self._fail(kind, self._residual[index])
             elif trigger == "batch" and len(self._plan.chunks) > value:
                 self._fail(kind, self._residual)
+
+    def _draw(self, chunks: list[Chunk], outcome: PendingOutcome) -> None:
+        super()._draw(chunks, outcome)
+        for kind, trigger, token in self._faults if self._plan else ():
+            if trigger == "sampler" and token in self._ids:
+                self._fail(kind, self._logits)
 
     def _fail(self, kind: str, activations: torch.Tensor) -> None:
         if kind == "nan":

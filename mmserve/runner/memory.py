@@ -46,6 +46,11 @@ def page_bytes(spec: ModelSpec, dtype: torch.dtype) -> int:
     return 2 * decoder.layers * decoder.kv_heads * PAGE_SIZE * decoder.head_size * dtype.itemsize
 
 
+def feature_rows(spec: ModelSpec, tiles: int) -> int:
+    """With the canary's tile first, and the newline row last."""
+    return (tiles + 1) * spec.vision.rows_per_tile + 1 if spec.vision else 1
+
+
 def plan_memory(settings: Settings, spec: ModelSpec, model: Model) -> MemoryPlan:
     device = select_device(settings.device)
     on_gpu = device.type == "cuda"
@@ -81,10 +86,10 @@ def plan_memory(settings: Settings, spec: ModelSpec, model: Model) -> MemoryPlan
         "CUDA graphs": graph_step + tower + sampler if graphs else 0,
         "runtime": _CUDA_CONTEXT_BYTES + _CUDA_LIBRARY_BYTES if on_gpu else _PYTHON_PROCESS_BYTES,
     }
-    feature_rows = (feature_tiles + 1) * vision.rows_per_tile if vision else 0
+    features = feature_rows(spec, feature_tiles) * spec.decoder.hidden_size * dtype.itemsize
     table = {
         "weights": model.weight_bytes(dtype),
-        "image features": feature_rows * spec.decoder.hidden_size * dtype.itemsize,
+        "image features": features if vision else 0,
         "pixels awaiting the tower": 2 * staging,  # and their resized copies
         "adapters": spec.adapter_slots * slot_elements(model, spec.adapter_rank) * dtype.itemsize,
         "penalty history": (rows + 1) * spec.decoder.vocab_size * 4,

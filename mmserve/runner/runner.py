@@ -5,6 +5,7 @@ step finds it before the host has seen it.
 """
 
 import errno
+import logging
 
 import numpy as np
 import torch
@@ -27,6 +28,8 @@ from mmserve_kernels.embedding import embed
 from mmserve_kernels.fallback import trial, uses_twins
 from mmserve_kernels.rope import Places
 from mmserve_kernels.sampling import ROW_WORDS, sample
+
+log = logging.getLogger(__name__)
 
 
 class ModelRunner:
@@ -114,7 +117,11 @@ class ModelRunner:
 
     def capture_graph(self) -> None:
         self._inputs.upload_padding()
-        self._graphs.capture_next()
+        try:
+            self._graphs.capture_next()
+        except RuntimeError as error:
+            self.recover()
+            log.warning("A CUDA graph could not be captured, so that size runs slower: %s", error)
 
     # A step
 

@@ -13,7 +13,7 @@ from mmserve.models.model import Model
 from mmserve.models.spec import ModelSpec
 from mmserve.models.weights import load_weights
 from mmserve.runner import shared_memory
-from mmserve.runner.memory import plan_memory
+from mmserve.runner.memory import feature_rows, plan_memory
 
 _ALIGNMENT = 1024
 
@@ -90,15 +90,14 @@ class Store:
 def _pools(
     spec: ModelSpec, plan: MemoryPlan, model: Model
 ) -> list[tuple[tuple[int, ...], torch.dtype]]:
-    """The first three keep index 0 for the canary or padding. Features end in the newline row."""
+    """The first three keep index 0 for the canary or for padding."""
     decoder, dtype = spec.decoder, getattr(torch, plan.dtype)
-    feature_rows = (plan.feature_tiles + 1) * spec.vision.rows_per_tile if spec.vision else 0
     return [
         (
             (decoder.layers, 2, plan.pages + 1, decoder.kv_heads, PAGE_SIZE, decoder.head_size),
             torch.float8_e4m3fn if plan.fp8_cache else dtype,
         ),
-        ((feature_rows + 1, decoder.hidden_size), dtype),
+        ((feature_rows(spec, plan.feature_tiles), decoder.hidden_size), dtype),
         ((plan.rows + 1, decoder.vocab_size), torch.int32),
         ((spec.adapter_slots, slot_elements(model, spec.adapter_rank)), dtype),
     ]

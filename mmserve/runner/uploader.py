@@ -23,7 +23,9 @@ class Uploader:
         if device.type == "cuda":
             self._steps, self._copies = torch.cuda.current_stream(), torch.cuda.Stream()
             self._pinned = torch.empty(_LANES, _CHUNK_BYTES, dtype=torch.uint8, pin_memory=True)
-            self._threads = ThreadPoolExecutor(_LANES)
+            self._threads = ThreadPoolExecutor(
+                _LANES, initializer=torch.cuda.set_device, initargs=(device,)
+            )
 
     def upload(self, descriptor: int, size: Size) -> Picture:
         width, height = size

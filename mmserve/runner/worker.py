@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mmserve.drills import parse_faults
 from mmserve.engine.engine import Engine
 from mmserve.engine.features import FeatureCache
 from mmserve.engine.pages import PagePool
 from mmserve.engine.scheduler import Capacity, Scheduler
+from mmserve.faults import parse_faults
 from mmserve.ipc.channel import Channel, close_all
 from mmserve.ipc.messages import (
     Abort,
@@ -43,7 +43,6 @@ from mmserve.runner.store import Store
 from mmserve.runner.uploader import Uploader
 
 _IDLE_BEAT_SECONDS = 0.1
-_BATCH_CAP_SECONDS = 60
 _CAPTURE_SHARE = 0.2  # of the time, while a replacement is already serving
 
 
@@ -91,7 +90,7 @@ class Worker:
         )
         self._uploader = Uploader(device)
         self._adapters: dict[bytes, Mapped] = {}
-        self._filler = ThreadPoolExecutor(1)
+        self._filler = ThreadPoolExecutor(1, initializer=select_device, initargs=(str(device),))
         self._inbox: SimpleQueue[Any] = SimpleQueue()
 
     def run(self) -> None:
@@ -106,7 +105,7 @@ class Worker:
             busy = self._engine.turn()
             for slot, digest in self._engine.adapters.take_loads():
                 self._filler.submit(self._fill_slot, slot, self._adapters[digest])
-            if self._runner.graphs_to_capture and time.monotonic() >= self._next_capture:
+            if self._may_capture():
                 self._capture_graph()
             elif not busy:
                 with suppress(Empty):
@@ -116,6 +115,7 @@ class Worker:
 
     def _listen(self) -> None:
         with last_words(self._channel):
+            select_device(self._store.plan.device)  # each thread has its own current device
             while True:
                 self._inbox.put(self._receive())
 
@@ -157,9 +157,14 @@ class Worker:
         self._runner.take_over()
         self._runner.run_canary(with_image=message.check_tower)
         if message.batch_cap:
-            self._scheduler.batch_cap.lower(message.batch_cap, _BATCH_CAP_SECONDS)
+            self._scheduler.batch_cap.lower(message.batch_cap, message.batch_cap_seconds)
         self._channel.send(Active())
         self._next_capture = time.monotonic() + 1  # the replay comes first
+
+    def _may_capture(self) -> bool:
+        """Never during a trial, whose suspect would be blamed if the capture killed the worker."""
+        is_due = self._runner.graphs_to_capture and time.monotonic() >= self._next_capture
+        return bool(is_due) and not self._scheduler.suspects
 
     def _capture_graph(self) -> None:
         started = time.monotonic()

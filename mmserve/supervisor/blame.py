@@ -12,6 +12,8 @@ from mmserve.supervisor.handles import Death
 from mmserve.supervisor.journal import Generation
 
 MAX_UNEXPLAINED_DEATHS = 4
+# One death seldom comes from a batch's size, and everyone pays for the cap while it lasts.
+_FIRST_CAP_SECONDS, _REPEAT_CAP_SECONDS = 5, 60
 
 
 @dataclass
@@ -21,6 +23,7 @@ class Verdict:
     """To be convicted, once the next worker's canary has passed."""
     exhausted: list[Generation] = field(default_factory=list)
     batch_cap: int | None = None
+    batch_cap_seconds: float = 0
 
 
 def judge(death: Death, live: dict[int, Generation]) -> Verdict:
@@ -45,6 +48,7 @@ def judge(death: Death, live: dict[int, Generation]) -> Verdict:
                 generation.alone_until = max(generation.alone_until, member.through)
         # In case the size itself is the cause. The cap dies with the worker that finds a culprit.
         verdict.batch_cap = max(map(len, death.steps), default=0) // 2 or None
+        verdict.batch_cap_seconds = _REPEAT_CAP_SECONDS if is_repeat else _FIRST_CAP_SECONDS
 
     awaiting_trial = (g for id, g in live.items() if g.alone_until and id not in present)
     open_cases = {number for generation in awaiting_trial for number in generation.deaths}

@@ -87,8 +87,12 @@ class Supervisor:
     def _submit(self, worker: Worker, generation: Generation) -> None:
         adapter = generation.order.adapter
         if adapter and adapter.packed.digest not in self._sent_adapters:
+            try:
+                worker.channel.send(AddAdapter(adapter.packed), [adapter.descriptor])
+            except OSError as error:
+                self._fail_and_log(generation, Unavailable(f"cannot pass on the adapter: {error}"))
+                return
             self._sent_adapters.add(adapter.packed.digest)
-            worker.channel.send(AddAdapter(adapter.packed), [adapter.descriptor])
         worker.channel.send(generation.submission())
 
     def _forget(self, generation: Generation, tell_worker: bool) -> None:
@@ -104,15 +108,16 @@ class Supervisor:
     # What the crew reports
 
     def activation(self) -> Activate:
-        accused = self._verdict.accused
-        return Activate(self._verdict.batch_cap, bool(accused and accused.order.request.images))
+        verdict = self._verdict
+        check_tower = bool(verdict.accused and verdict.accused.order.request.images)
+        return Activate(verdict.batch_cap, verdict.batch_cap_seconds, check_tower)
 
     def on_active(self, worker: Worker, plan: MemoryPlan) -> None:
         if accused := self._verdict.accused:
             self._convict(accused)
         self.worker, self.plan, self._verdict = worker, plan, Verdict()
         self._sent_adapters.clear()
-        for generation in self._live.values():
+        for generation in list(self._live.values()):
             self._submit(worker, generation)
         self.has_served.set()
 

@@ -29,7 +29,12 @@ def root(checkpoint, tmp_path_factory):
 def server(checkpoint, root):
     flags = ["--lora-paths", f"first={root}/allowed/one", root / "lr=1e-4"]
     flags += [f"--lora-dir={root}/allowed", "--max-loras-per-batch=1", "--served-model-name=tiny"]
-    flags += ["--dtype=float32", "--max-total-tokens=16384", "--max-running-requests=8"]
+    flags += [
+        "--max-loaded-loras=3",
+        "--dtype=float32",
+        "--max-total-tokens=16384",
+        "--max-running-requests=8",
+    ]
     with serve(checkpoint("llama"), *flags, device=DEVICE) as server:
         yield server
 
@@ -94,6 +99,8 @@ def test_new_weights_under_an_old_name_share_no_cache(server):
 
 def test_unloading_waits_for_running_requests(server):
     server.post({"lora_name": "y", "lora_path": "two"}, "/load_lora_adapter").raise_for_status()
+    one_more = server.post({"lora_name": "z", "lora_path": "two"}, "/load_lora_adapter")
+    assert "(--max-loaded-loras)" in one_more.json()["error_message"]
     stream = server.events(generate_body([PROMPT] * 4, sampling=LONG, lora_path="y"))
     next(stream)
     with ThreadPoolExecutor() as pool:

@@ -43,16 +43,17 @@ def undisturbed(request):
         for at, tile in feature_places(image).items():
             inputs[at] = mix(pixels_of(image.digest), tile)
     answer, scores, state, attended = [], {}, 0, 0
+    adapter = pixels_of(request.adapter)
     for at, embedding in enumerate(inputs):
         if (request.score_from or len(inputs)) <= at:
             scores[at] = attended
-        state = mix(state, embedding)
+        state = mix(state, embedding, adapter)
         attended += state
     while len(answer) < sampling.max_new_tokens:
         answer.append(draw(attended, sampling.seed, len(answer)))
         if answer[-1] in sampling.stop_token_ids:
             break
-        state = mix(state, answer[-1])
+        state = mix(state, answer[-1], adapter)
         attended += state
     return answer, scores
 
@@ -70,6 +71,7 @@ class Launched:
     runner: "FakeRunner"
     outcome: Outcome
     is_early: bool
+    plan: object = None
 
     def is_done(self):
         return self.is_early
@@ -87,6 +89,7 @@ class FakeRunner:
         self.kv = defaultdict(lambda: [nan] * PAGE_SIZE)
         self.features = defaultdict(lambda: nan)
         self._last_token, self._drawn_before = {}, {}  # by row
+        self.adapters = {0: 0}  # by slot
         self.plans, self.unread = [], []
         self.is_broken = False
 
@@ -108,8 +111,13 @@ class FakeRunner:
                 self._run(chunk, outcome)
         if self._errors:
             raise self._errors[0]  # as late as can be, with pages and rows already written
-        self.unread.append(Launched(self, outcome, self._finishes_early()))
+        self.unread.append(Launched(self, outcome, self._finishes_early(), plan))
         return self.unread[-1]
+
+    def start_filling(self, slot):
+        in_flight = (chunk for step in self.unread for chunk in step.plan.chunks)
+        assert all(chunk.sequence.adapter_slot != slot for chunk in in_flight)
+        self.adapters[slot] = nan
 
     def recover(self):
         if not self._errors:
@@ -145,8 +153,9 @@ class FakeRunner:
         if self._step_is_nan or isnan(sum(embeddings)):
             embeddings = [nan] * len(embeddings)  # it travels backwards too, as 0 x NaN
         state, attended = context[-1] if context else 0, sum(context)
+        adapter = self.adapters[sequence.adapter_slot]
         for at, embedding in enumerate(embeddings, start):
-            state = pages[at // PAGE_SIZE][at % PAGE_SIZE] = mix(state, embedding)
+            state = pages[at // PAGE_SIZE][at % PAGE_SIZE] = mix(state, embedding, adapter)
             attended += state
             if sequence.score_from <= at + 1 < sequence.prompt_length:
                 score = Score(sequence.id, at + 1, attended, None)

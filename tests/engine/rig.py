@@ -16,6 +16,7 @@ from mmserve_vision.layout import Layout, View
 from tests.engine.device import FakeRunner, pixels_of, undisturbed
 
 TILE_BYTES = 100
+ADAPTER_SLOTS = 2
 SEPARATOR = 500  # the text between an image's spans
 
 
@@ -30,7 +31,7 @@ def text(length, first=1000):
     return list(range(first, first + length))
 
 
-def request(*parts, new=8, score_from=None, **sampling):
+def request(*parts, new=8, score_from=None, adapter=b"", **sampling):
     """Each part is a list of ids or a picture."""
     prompt, images = array("i"), []
     for part in parts:
@@ -47,6 +48,7 @@ def request(*parts, new=8, score_from=None, **sampling):
         prompt=prompt.tobytes(),
         sampling=Sampling(max_new_tokens=new, **sampling),
         images=tuple(images),
+        adapter=adapter,
         score_from=score_from,
     )
 
@@ -76,9 +78,24 @@ class Rig:
         digest = self.wanted.pop(index)
         self.scheduler.features.deliver(digest, pixels_of(digest))
 
+    def finish_filling(self):
+        slot, digest = self.filling.pop(0)
+        self.runner.adapters[slot] = pixels_of(digest)
+        self.engine.adapters.loaded(slot)
+
+    def turn_and_ask(self):
+        """One turn, as the worker takes it."""
+        busy = self.engine.turn()
+        for slot, digest in self.engine.adapters.take_loads():
+            self.runner.start_filling(slot)
+            self.filling.append((slot, digest))
+        return busy or bool(self.wanted or self.filling)
+
     def turn(self):
-        """One turn, after which the pixels that it asked for arrive. False if all is quiet."""
-        busy = self.engine.turn() or bool(self.wanted)
+        """One turn, after which all that it asked for arrives. False if all is quiet."""
+        busy = self.turn_and_ask()
+        while self.filling:
+            self.finish_filling()
         while self.wanted:
             self.deliver()
         return busy
@@ -128,7 +145,8 @@ class Rig:
         self.runner, self._recorder = runner, Recorder(descriptor)
         os.close(descriptor)
         self.scheduler = Scheduler(self.capacity, PagePool(pages), features)
-        self.engine = Engine(self.scheduler, runner, self._recorder, self._receive)
+        self.engine = Engine(self.scheduler, runner, self._recorder, self._receive, ADAPTER_SLOTS)
+        self.filling = []
         self.wanted, self.load, self._acknowledged = [], None, 0
 
     def _receive(self, message):

@@ -97,3 +97,16 @@ def test_huge_claims_are_not_believed_once_one_has_stopped_early():
     assert len(rig.runner.unread[-1].outcome.tokens) > 16
     rig.finish()
     assert rig.runner.steps <= 10
+
+
+def test_a_request_with_many_large_images_keeps_nobody_from_a_small_one():
+    rig = Rig(tiles=64, staging_bytes=6 * 100)
+    hog = rig.submit(request(*(picture(f"large {n}", tiles=4) for n in range(8))))
+    small = rig.submit(request(picture("small")))
+    rig.engine.turn()
+    rig.deliver(rig.wanted.index(b"small"))
+    while rig.engine.turn():
+        pass
+    assert list(rig.live) == [hog]
+    rig.finish()
+    rig.assert_undisturbed(hog, small)

@@ -63,6 +63,7 @@ class Scenario:
             tile_cost=random.choice([1, 8, 30]),
             reuse_prefixes=random.random() < 0.9,
         )
+        self.adapters = random.choice([[b""], [b"", b"x", b"y", b"z", b"w"]])
         self.aborted = set()
         self._replace_worker()
 
@@ -80,7 +81,9 @@ class Scenario:
             if random.random() < 0.01:
                 self._replace_worker()
             clock.now += random.choice([0, 0, 0, 4])
-            rig.engine.turn()
+            while rig.filling and random.random() < delivery_rate:
+                rig.finish_filling()
+            rig.turn_and_ask()
         rig.finish()
 
     def is_guilty(self, request):
@@ -117,6 +120,7 @@ class Scenario:
             *parts,
             new=random.choice([0, 1, 2, 12, 40]),
             score_from=random.choice([None, None, None, 1, 20]),
+            adapter=random.choice(self.adapters),
             seed=random.randrange(3),
             stop_token_ids=frozenset(range(random.choice([0, 20]))),
         )

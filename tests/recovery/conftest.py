@@ -10,6 +10,7 @@ from tests.recovery.streams import BYSTANDERS
 @pytest.fixture(scope="package")
 def rigged_server(checkpoint):
     faults = [f"{kind}:{token}" for kind, token in rig.POISON.items()]
+    faults += [f"{kind}:sampler:{token}" for kind, token in rig.SAMPLER_POISON.items()]
     faults += [f"{kind}:tower:{width}" for kind, width in rig.TOWER_WIDTH.items()]
     faults += [f"{kind}:decoder:{width}" for kind, width in rig.DECODER_WIDTH.items()]
     with rig.serve_with_standby(

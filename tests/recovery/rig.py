@@ -16,6 +16,7 @@ from tests.servers import generate_body, serve
 KINDS = ("raise", "oom", "nan", "assert", "exit", "hang")
 POISON = {kind: 201 + index for index, kind in enumerate(KINDS)}
 """Token ids that no test's text holds."""
+SAMPLER_POISON = {"raise": 211, "oom": 212}
 TOWER_WIDTH = {kind: 101 + index for index, kind in enumerate(KINDS)}
 DECODER_WIDTH = {"raise": 111, "exit": 112, "hang": 113}
 SECRET = "xyzzy"
@@ -35,9 +36,9 @@ def serve_with_standby(model, *flags, standby=True):
     return serve(model, *flags, device=DEVICE, standby=standby, env=ONE_THREAD)
 
 
-def poisoned(kind, rid, **sampling):
+def poisoned(kind, rid, poisons=POISON, **sampling):
     """The poison is in the prompt, after a system prompt that a bystander has too."""
-    ids = [*SYSTEM_PROMPT, *(ord(letter) - ord("!") for letter in SECRET), POISON[kind], 70, 71]
+    ids = [*SYSTEM_PROMPT, *(ord(letter) - ord("!") for letter in SECRET), poisons[kind], 70, 71]
     return generate_body(sampling=sampling, input_ids=ids, rid=rid)
 
 

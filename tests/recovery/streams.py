@@ -8,11 +8,11 @@ import psutil
 
 from tests.checkpoints import picture
 from tests.parity.comparing import DEVICE
-from tests.recovery.rig import POISON, SECRET, SYSTEM_PROMPT, wait_until
+from tests.recovery.rig import POISON, SAMPLER_POISON, SECRET, SYSTEM_PROMPT, wait_until
 from tests.servers import generate_body
 
 LENGTH = 600 if DEVICE == "cpu" else 1900
-HARMLESS = {"logit_bias": dict.fromkeys(POISON.values(), -100)}
+HARMLESS = {"logit_bias": dict.fromkeys([*POISON.values(), *SAMPLER_POISON.values()], -100)}
 _LONG = HARMLESS | {"max_new_tokens": LENGTH}
 _SEEDED = _LONG | {"temperature": 1.0, "top_p": 0.95}
 _TOKENS_AROUND_A_FAULT = 12

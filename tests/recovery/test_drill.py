@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from mmserve.drills import Fault, parse_faults
 from mmserve.errors import StartupError
+from mmserve.faults import Fault, parse_faults
 from tests.parity.comparing import DEVICE
 from tests.recovery.rig import ONE_THREAD
 

@@ -5,6 +5,7 @@ import pytest
 from tests.recovery.rig import (
     LATE,
     POISON,
+    SAMPLER_POISON,
     SYSTEM_PROMPT,
     TOWER_WIDTH,
     error_of,
@@ -36,6 +37,15 @@ def test_a_poisoned_prompt_fails_alone(server, undisturbed, since, kind):
         assert CAUSES[kind] in error_of(server.post(poisoned(kind, "culprit")), 422)
     assert_logged_once(since, "culprit", kind)
     assert (since.rise("out_of_memory_retries") > 0) == (kind == "oom")
+
+
+@pytest.mark.parametrize("kind", SAMPLER_POISON)
+def test_a_step_that_fails_after_sampling_is_undone(server, undisturbed, since, kind):
+    """By then the bystanders' KV, last tokens and penalty counts have all been written."""
+    with unharmed(server, undisturbed):
+        culprit = poisoned(kind, "culprit", SAMPLER_POISON)
+        assert CAUSES[kind] in error_of(server.post(culprit), 422)
+    assert_logged_once(since, "culprit", kind)
 
 
 @each_kind

@@ -9,14 +9,14 @@ from typing import NamedTuple, NoReturn
 from mmserve.errors import StartupError
 
 _KINDS = ("raise", "oom", "nan", "assert", "exit", "hang")
-_FORM = re.compile(rf"({'|'.join(_KINDS)}):(?:(tower|decoder|batch):)?(\d+)")
+_FORM = re.compile(rf"({'|'.join(_KINDS)}):(?:(sampler|tower|decoder|batch):)?(\d+)")
 
 
 class Fault(NamedTuple):
     kind: str
     trigger: str
-    """`token`: a step holds this id. `tower`, `decoder`: an image is this wide. `batch`: a step
-    holds more requests than this."""
+    """`token`, `sampler`: a step holds this id, and fails at its start or at its very end.
+    `tower`, `decoder`: an image is this wide. `batch`: a step holds more requests than this."""
     value: int
 
 
@@ -24,11 +24,11 @@ def parse_faults(descriptions: tuple[str, ...]) -> list[Fault]:
     faults = []
     for description in descriptions:
         match = _FORM.fullmatch(description)
-        if not match or (match[1], match[2]) == ("nan", "decoder"):
+        if not match or (match[1], match[2]) in (("nan", "decoder"), ("nan", "sampler")):
             raise StartupError(
-                f"--inject-fault {description}: expected KIND:TOKEN_ID, KIND:tower:WIDTH, "
-                f"KIND:decoder:WIDTH or KIND:batch:ROWS, where KIND is one of {', '.join(_KINDS)} "
-                "(a decoder has no nan)"
+                f"--inject-fault {description}: expected KIND:TOKEN_ID, KIND:sampler:TOKEN_ID, "
+                "KIND:tower:WIDTH, KIND:decoder:WIDTH or KIND:batch:ROWS, where KIND is one of "
+                f"{', '.join(_KINDS)} (the sampler and the decoder have no nan)"
             )
         faults.append(Fault(match[1], match[2] or "token", int(match[3])))
     return faults
