@@ -22,7 +22,7 @@ demo: .venv/has-demo  ## Ask about pictures in the browser
 	$(BIN)/mmserve demo $(ARGS)
 
 test: .venv/has-dev  ## Run the tests
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadgroup $(ARGS)
 
 lint: .venv/has-dev  ## Check style, types and the layers of imports
 	$(BIN)/ruff check .
