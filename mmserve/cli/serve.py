@@ -11,6 +11,7 @@ import threading
 import uvloop
 
 from mmserve import __version__
+from mmserve.allocator import reuse_freed_memory
 from mmserve.cli.flags import add_settings, read_settings
 from mmserve.faults import parse_faults
 from mmserve.launcher import TETHER
@@ -29,6 +30,7 @@ def run(arguments: argparse.Namespace) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("mmserve").setLevel(logging.INFO)
     allow_many_connections()
+    reuse_freed_memory()
     if arguments.tethered:
         threading.Thread(target=_exit_with_stdin, daemon=True).start()
     with claim_port(settings.host, settings.port) as listener:

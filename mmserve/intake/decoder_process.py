@@ -5,6 +5,7 @@ import socket
 
 from msgspec import Struct
 
+from mmserve.allocator import reuse_freed_memory
 from mmserve.faults import fail_on_host, parse_faults
 from mmserve.ipc.channel import Channel, close_all
 from mmserve_vision.decode import BadImage, decode, prepare_process, write_pixels
@@ -30,6 +31,7 @@ class Result(Struct, array_like=True):
 def main(sock: socket.socket) -> None:
     os.nice(5)  # a burst of photos must not slow the streams that are running
     prepare_process()
+    reuse_freed_memory()
     channel = Channel(sock, Job)
     channel.send(Result())
     spare_bytes = 0
