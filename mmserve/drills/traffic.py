@@ -16,6 +16,7 @@ from PIL import Image
 
 CHAT = "/v1/chat/completions"
 PHOTO_SIZE = (1024, 768)
+_ANSWER_TOKENS = 384  # with no limit, the streams would wait for each other's room in the KV cache
 _LETTER = 70  # in common vocabularies, this id is a whole character
 
 
@@ -44,16 +45,16 @@ def photo(size: tuple[int, int], seed: int) -> str:
 
 
 class Bystander:
-    """Streams an answer as long as the context allows, and notes when its tokens arrive."""
+    """Streams one answer after another, and notes when their tokens arrive."""
 
     def __init__(self, body: dict[str, Any]) -> None:
-        self._body = json.dumps(body | {"stream": True})
+        self._body = json.dumps(body | {"stream": True, "max_tokens": _ANSWER_TOKENS})
         self.arrivals: list[float] = []
         self.loss: str | None = None
 
     async def listen(self, http: httpx.AsyncClient) -> None:
         try:
-            while not self.loss:  # a small model may fill its context before the fault is over
+            while not self.loss:
                 self.loss = await self._stream(http)
         except httpx.HTTPError as error:
             self.loss = repr(error)
