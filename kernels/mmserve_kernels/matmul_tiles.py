@@ -76,7 +76,8 @@ def store_tile(
     targets = out + rows.to(tl.int64) * out_stride + columns
     splits = tl.num_programs(2)
     if bias is not None:
-        tile += tl.load(bias + columns, (columns < outputs) & (tl.program_id(2) == 0), 0.0)
+        biased = tl.where(tl.program_id(2) == 0, outputs, 0)  # only the first split adds it
+        tile += tl.load(bias + columns, columns < biased, 0.0)
     if MAX_SPLITS == 1 or splits == 1:
         tl.store(targets, tile, exists)
     else:
@@ -87,6 +88,6 @@ def store_tile(
             total = tl.zeros_like(tile)
             for split in tl.static_range(MAX_SPLITS):
                 # Other multiprocessors wrote these, so they are read from L2.
-                is_used = exists & (split < splits)
+                is_used = tl.where(split < splits, exists, False)
                 total += tl.load(first + split * split_stride, is_used, 0.0, cache_modifier=".cg")
             tl.store(targets, total, exists)
