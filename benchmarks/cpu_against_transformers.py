@@ -16,7 +16,7 @@ from mmserve.settings import DEFAULT_MODEL
 from tests.checkpoints import Oracle, picture
 from tests.servers import Server, data_url, serve
 
-ROUNDS, TOKENS, CLIENTS = 5, 64, 8
+ROUNDS, TOKENS, CLIENTS = 3, 64, 8
 QUESTION = "Describe this picture."
 
 Arrivals = list[float]
