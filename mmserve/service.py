@@ -1,6 +1,7 @@
 """The whole server without HTTP: the door, the supervisor and the processes behind them."""
 
 import asyncio
+import re
 from contextlib import suppress
 from typing import Literal
 
@@ -46,6 +47,7 @@ class Service:
         quarantine = Quarantine(settings.quarantine_seconds)
         self.supervisor = Supervisor(checkpoint.tokenizer, pictures, quarantine)
         self._names: set[str] = set()
+        self._aborted: set[str] = set()
         self._draining = False
         self._ended: RequestError | None = None
 
@@ -93,11 +95,31 @@ class Service:
             if draft.name in self._names:
                 raise InvalidRequest("rid", f"{draft.name!r} belongs to another live request")
             self._names.add(draft.name)
-            lease.callback(self._names.discard, draft.name)
+            lease.callback(self._release_name, draft.name)
         assert self.supervisor.plan
         orders = await self._door.admit(drafts, lease, self.supervisor.plan.pages * PAGE_SIZE)
         if self._ended:
             raise Unavailable(str(self._ended))
         call = self.supervisor.start(orders)
         lease.callback(self.supervisor.fail, call.generations, Unavailable("the client left"))
+        if self._aborted:  # perhaps while it was at the door
+            self.supervisor.abort(self._aborted)
         return call
+
+    async def tokenize(self, draft: Draft, lease: Lease) -> list[int]:
+        return await self._door.tokenize(draft, lease)
+
+    def abort(self, name: str | None) -> None:
+        """Ends the request of this name, or else the rows of that batch. None ends all."""
+        if name is None:
+            self._aborted |= self._names
+        elif name in self._names:
+            self._aborted.add(name)
+        else:
+            row = re.compile(re.escape(name) + r"_\d+")
+            self._aborted.update(filter(row.fullmatch, self._names))
+        self.supervisor.abort(self._aborted)
+
+    def _release_name(self, name: str) -> None:
+        self._names.discard(name)
+        self._aborted.discard(name)

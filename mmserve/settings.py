@@ -24,6 +24,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     ] = "auto"
     chat_template: Annotated[str, _flag("a Jinja file to use instead of the model's")] | None = None
     served_model_name: Annotated[str, _flag("the name in /v1/models and in replies")] | None = None
+    weight_version: Annotated[str, _flag("a label that /generate repeats")] = "default"
     device: Annotated[
         str, _flag("auto, cpu, cuda or cuda:N", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     ] = "auto"
@@ -57,7 +58,13 @@ class Settings(Struct, frozen=True, kw_only=True):
     image_cache_tiles: Annotated[int, _flag("tiles whose features stay cached", ge=1)] = 256
     image_decoders: Annotated[int, _flag("processes that decode images", ge=1)] | None = None
     disable_radix_cache: Annotated[bool, _flag("reuse no prefix", "--disable-radix")] = False
-    disable_cuda_graph: Annotated[bool, _flag("launch every kernel from Python")] = False
+    disable_cuda_graph: Annotated[
+        bool,
+        _flag(
+            "launch every kernel from Python",
+            *("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph"),
+        ),
+    ] = False
 
     # Adapters
     lora_paths: Annotated[

@@ -5,13 +5,14 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter
 from pydantic import Field
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
 from mmserve.api import wire
-from mmserve.api.body import read_body, refuse_unsupported, validate
+from mmserve.api.body import refuse_unsupported, validate
 from mmserve.api.openapi import takes
-from mmserve.errors import InvalidRequest, RequestError
+from mmserve.api.plain import attempt
+from mmserve.errors import RequestError
 from mmserve.intake.draft import Schema
 from mmserve.service import Service
 
@@ -30,15 +31,9 @@ def adapter_routes(service: Service) -> APIRouter:
     router = APIRouter()
 
     async def apply(change: Change, request: Request) -> str | RequestError:
-        try:
-            with service.lease() as lease:
-                return await change(
-                    service, await read_body(request, lease, service.settings, dict)
-                )
-        except RequestError as error:
-            return error
-        except ClientDisconnect:
-            return InvalidRequest("body", "the client left")
+        return await attempt(
+            request, service.settings, service.lease, dict, lambda data, _: change(service, data)
+        )
 
     def add_routes(name: str, change: Change, schema: type[Schema]) -> None:
         @router.post(f"/{name}", name=name, description=change.__doc__, **takes(schema))

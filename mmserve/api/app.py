@@ -1,6 +1,7 @@
 """The routes."""
 
 from fastapi import FastAPI
+from pydantic import BaseModel
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
@@ -9,12 +10,22 @@ from mmserve import __version__
 from mmserve.api import wire
 from mmserve.api.adapters import LoadAdapter, UnloadAdapter, adapter_routes
 from mmserve.api.chat import ChatCompletion, ChatRequest
+from mmserve.api.completions import Completion, CompletionRequest
+from mmserve.api.control import AbortRequest, control_routes
 from mmserve.api.exchange import Exchange
 from mmserve.api.generate import Generate, GenerateRequest
 from mmserve.api.openapi import describe, takes
+from mmserve.api.responses import NO_STATE, ResponseRequest, Responses
 from mmserve.api.status import status_routes
+from mmserve.api.tokens import DetokenizeRequest, TokenizeRequest, token_routes
 from mmserve.errors import RequestError
 from mmserve.service import Service
+
+_METHODS = ["GET", "POST", "DELETE"]
+_SCHEMAS: list[type[BaseModel]] = [
+    *(GenerateRequest, ChatRequest, CompletionRequest, ResponseRequest, TokenizeRequest),
+    *(DetokenizeRequest, AbortRequest, LoadAdapter, UnloadAdapter),
+]
 
 
 def build_app(service: Service) -> FastAPI:
@@ -31,6 +42,20 @@ def build_app(service: Service) -> FastAPI:
         """Answers a conversation, as OpenAI's route of this name does."""
         return Exchange(service, ChatCompletion)
 
+    @app.post("/v1/completions", **takes(CompletionRequest))
+    async def completions() -> Response:
+        """Continues raw prompts, as OpenAI's route of this name does."""
+        return Exchange(service, Completion)
+
+    @app.post("/v1/responses", **takes(ResponseRequest))
+    async def responses() -> Response:
+        """Answers a conversation, as OpenAI's route of this name does when it stores nothing."""
+        return Exchange(service, Responses)
+
+    @app.api_route("/v1/responses/{id:path}", methods=_METHODS, include_in_schema=False)
+    async def stored_response() -> Response:
+        raise HTTPException(404, f"Not Found ({NO_STATE})")
+
     @app.exception_handler(HTTPException)
     async def no_such_route(request: Request, failure: HTTPException) -> Response:
         error = RequestError(f"{failure.detail}: {request.method} {request.scope['path'][:200]}")
@@ -41,5 +66,7 @@ def build_app(service: Service) -> FastAPI:
 
     app.include_router(status_routes(service))
     app.include_router(adapter_routes(service))
-    describe(app, [GenerateRequest, ChatRequest, LoadAdapter, UnloadAdapter])
+    app.include_router(token_routes(service))
+    app.include_router(control_routes(service))
+    describe(app, _SCHEMAS)
     return app

@@ -85,6 +85,7 @@ class GenerateRequest(Schema):
 class Generate:
     def __init__(self, service: Service, data: dict[str, Any]) -> None:
         self._tokenizer, self._started = service.checkpoint.tokenizer, time.monotonic()
+        self._weight_version = service.settings.weight_version
         _refuse_long_lists(data, service.settings)
         _refuse_unsupported(data)
         self._body = body = validate(GenerateRequest, data)
@@ -182,6 +183,9 @@ class Generate:
             "prompt_tokens": len(generation.prompt),
             "completion_tokens": len(generation.tokens),
             "cached_tokens": generation.cached_tokens,
+            "reasoning_tokens": 0,  # no part of an answer is set apart as reasoning
+            "num_retractions": generation.preemptions,
+            "weight_version": self._weight_version,
         }
         if generation.image_tokens:
             meta["image_tokens"] = generation.image_tokens
@@ -279,6 +283,8 @@ def _finish_reason(generation: Generation) -> dict[str, Any] | None:
     if error := finish.error:
         details = {"message": str(error), "status_code": error.status, "err_type": error.kind}
         return {"type": "abort", **details}
+    if finish.reason == "abort":
+        return {"type": "abort", "message": "Aborted", "status_code": None, "err_type": None}
     if finish.reason == "length":
         return {"type": "length", "length": len(generation.tokens)}
     return {"type": "stop", "matched": finish.matched}

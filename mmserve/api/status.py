@@ -100,6 +100,7 @@ def _model_info(service: Service) -> dict[str, Any]:
         "has_image_understanding": spec.vision is not None,
         "model_type": spec.model_type,
         "architectures": spec.architectures,
+        "weight_version": settings.weight_version,
     }
 
 
@@ -109,6 +110,8 @@ def _server_info(service: Service) -> dict[str, Any]:
     info = msgspec.structs.asdict(service.settings) | {
         "version": __version__,
         "state": service.state,
+        "dp_size": 1,
+        "tp_size": 1,
         "served_model_name": service.settings.model_name,
         "context_length": service.checkpoint.spec.context_length,
         "engine_pids": [supervisor.worker.pid] if supervisor.worker else [],
@@ -136,4 +139,5 @@ def _server_info(service: Service) -> dict[str, Any]:
             "max_total_num_tokens": plan.pages * PAGE_SIZE,
             "memory_plan": dict(plan.table),
         }
-    return info
+    # SGLang lists each scheduler's view here, and there is one.
+    return info | {"internal_states": [info]}

@@ -13,6 +13,7 @@ import uvloop
 from mmserve import __version__
 from mmserve.allocator import reuse_freed_memory
 from mmserve.cli.flags import add_settings, read_settings
+from mmserve.cli.sglang_flags import add_sglang_flags
 from mmserve.faults import parse_faults
 from mmserve.launcher import TETHER
 from mmserve.settings import Settings
@@ -21,6 +22,7 @@ from mmserve.sockets import allow_many_connections, claim_port
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings(parser)
+    add_sglang_flags(parser)
     parser.add_argument(TETHER, dest="tethered", action="store_true", help=argparse.SUPPRESS)
 
 

@@ -208,6 +208,7 @@ class Engine:
 
     def _report(self, step: int) -> None:
         self._news.step, self._news.load = step, self._load()
+        self._news.preempted, self._scheduler.preempted = self._scheduler.preempted, []
         self._send(self._news)
         self._news = Progress(step, self._news.load, [], [], [])
 

@@ -83,6 +83,10 @@ class FeatureCache:
             if not features.users:
                 self._discard(features)
 
+    def flush(self) -> None:
+        for digest in list(self._by_digest):
+            self.forget(digest)
+
     def _reserve(self, image: Image) -> Features | None:
         tiles, (width, height) = image.layout.tiles, image.layout.size
         staged = 3 * width * height + tiles * self._tile_bytes

@@ -67,6 +67,9 @@ class PagePool:
         if key not in self._page_of:
             self._page_of[key], self._key_of[page] = page, key
 
+    def flush(self) -> None:
+        self.unpublish(list(self._key_of))
+
     def unpublish(self, pages: Iterable[int]) -> None:
         for page in pages:
             if page in self._key_of:

@@ -41,6 +41,8 @@ class Scheduler:
         self.running: dict[Sequence, None] = {}  # oldest first
         self.suspects: dict[Sequence, None] = {}
         self.preemptions = 0
+        self.preempted: list[int] = []
+        """The ids that have not been reported yet."""
         self._prefilling: dict[Sequence, None] = {}  # those running that are not just decoding
         self._lengths = AnswerLengths()
         self._free_rows = list(range(capacity.rows, SCRATCH_ROW, -1))
@@ -112,7 +114,9 @@ class Scheduler:
         outgrown = [s for s in self.running if PAGE_SIZE * len(s.pages) < s.known < s.final_length]
         for sequence in outgrown:
             while not self.pages.free and sequence in self.running:
-                self._requeue(next(reversed(self.running)))
+                youngest = next(reversed(self.running))
+                self._requeue(youngest)
+                self.preempted.append(youngest.id)
                 self.preemptions += 1
             if sequence in self.running:
                 sequence.pages.append(self.pages.allocate())

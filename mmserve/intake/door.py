@@ -62,6 +62,15 @@ class Door:
         )
         return [order for choices in orders for order in choices]
 
+    async def tokenize(self, draft: Draft, lease: Lease) -> list[int]:
+        """The prompt's ids, also if they are somewhat too many to answer."""
+        if isinstance(text := draft.prompt, str):
+            encode = partial(self._prompts.encode_raw, draft, text)
+            return await _run(len(text) <= _INLINE_PROMPT, encode)
+        self._check_limits(draft)
+        prompt, _ = await self._build(draft, lease, MediaReader(self._pictures.decoders.size))
+        return self._prompts.visible_ids(prompt.ids)
+
     async def _admit(
         self, draft: Draft, seed: int, lease: Lease, media: MediaReader, cache_tokens: int
     ) -> list[Order]:
@@ -69,13 +78,8 @@ class Door:
         adapter = None
         if draft.adapter is not None:
             adapter = self._adapters.hold(draft.adapter, draft.fields.adapter, lease)
-        is_short = not is_longer(draft.prompt, _INLINE_PROMPT)
-        prepared = await _run(is_short, partial(self._prompts.prepare, draft))
-        loaded = await _in_parallel(
-            partial(self._load, image, draft.name, lease, media) for image in draft.images
-        )
+        prompt, loaded = await self._build(draft, lease, media)
         layouts = [layout for _, layout in loaded]
-        prompt = await _run(is_short, partial(self._prompts.build, draft, prepared, layouts))
         max_tokens = self._fit(draft, prompt, layouts, cache_tokens)
 
         tower = adapter.packed.digest if adapter and adapter.packed.sees_images else b""
@@ -104,6 +108,18 @@ class Door:
             own_request = msgspec.structs.replace(request, sampling=own)
             orders.append(Order(draft.name, own_request, rules, pictures, draft.seed, adapter))
         return orders
+
+    async def _build(
+        self, draft: Draft, lease: Lease, media: MediaReader
+    ) -> tuple[Prompt, list[tuple[Picture, Layout]]]:
+        is_short = not is_longer(draft.prompt, _INLINE_PROMPT)
+        prepared = await _run(is_short, partial(self._prompts.prepare, draft))
+        loaded = await _in_parallel(
+            partial(self._load, image, draft.name, lease, media) for image in draft.images
+        )
+        layouts = [layout for _, layout in loaded]
+        prompt = await _run(is_short, partial(self._prompts.build, draft, prepared, layouts))
+        return prompt, loaded
 
     def _check_limits(self, draft: Draft) -> None:
         settings, prefix, stops = self._settings, draft.fields.sampling_prefix, _stops(draft)

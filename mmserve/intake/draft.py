@@ -26,11 +26,15 @@ def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _few_biases(biases: Any) -> Any:
+def few_keys(limit: int) -> BeforeValidator:
     """`max_length` would be checked only after every entry."""
-    if isinstance(biases, dict) and len(biases) > MAX_LOGIT_BIASES:
-        raise ValueError(f"has {len(biases)} entries, but the limit is {MAX_LOGIT_BIASES}")
-    return biases
+
+    def check(value: Any) -> Any:
+        if isinstance(value, dict) and len(value) > limit:
+            raise ValueError(f"has {len(value)} entries, but the limit is {limit}")
+        return value
+
+    return BeforeValidator(check)
 
 
 ListOf = Annotated[list[T], Field(fail_fast=True)]
@@ -68,7 +72,7 @@ class SamplingFields(Schema):
     repetition_penalty: Annotated[float, Field(gt=0)] = 1.0
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
-    logit_bias: Annotated[dict[str, Bias], BeforeValidator(_few_biases)] = {}
+    logit_bias: Annotated[dict[str, Bias], few_keys(MAX_LOGIT_BIASES)] = {}
     stop: str | ListOf[str] = []
     stop_token_ids: Annotated[ListOf[int], Field(max_length=MAX_STOP_TOKENS // 2)] = []
     ignore_eos: bool = False
@@ -99,6 +103,9 @@ class Turn(NamedTuple):
 class Chat(NamedTuple):
     turns: list[Turn]
     add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    variables: tuple[tuple[str, bool | int | float | str | None], ...] = ()
+    """Further names and values for the template."""
 
 
 class FieldNames(NamedTuple):
@@ -118,6 +125,7 @@ class Draft:
     """The id that the client and the log know it by."""
     fields: FieldNames
     prompt: str | list[int] | Chat
+    add_special_tokens: bool = True
     images: list[ImageInput] = field(default_factory=list)
     adapter: str | None = None
     sampling: SamplingFields

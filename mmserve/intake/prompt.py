@@ -2,8 +2,8 @@
 
 import logging
 from array import array
-from collections.abc import Iterator
-from itertools import accumulate
+from collections.abc import Iterable, Iterator
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 from mmserve.errors import InvalidRequest
@@ -50,10 +50,7 @@ class PromptBuilder:
         prompt, field = draft.prompt, draft.fields.prompt
         if not prompt:
             raise InvalidRequest(field, "must not be empty")
-        if self._cannot_fit(prompt):
-            raise InvalidRequest(
-                field, f"is longer than the context's {self._context} tokens (--context-length)"
-            )
+        self._refuse_hopeless(prompt, field)
         if isinstance(prompt, Chat):
             prompt = self._template.render(prompt, field)
         if self._vision:
@@ -75,6 +72,7 @@ class PromptBuilder:
         if isinstance(prepared, str):
             # A processor adds the tokenizer's BOS to a chat; a tokenizer leaves it to the template.
             add_special_tokens = bool(self._vision) or not isinstance(draft.prompt, Chat)
+            add_special_tokens &= draft.add_special_tokens
             ids = self._tokenizer.encode(self._expand_text(prepared, layouts), add_special_tokens)
             marker = self._tokenizer.marker_id
         else:
@@ -83,6 +81,22 @@ class PromptBuilder:
             raise InvalidRequest(draft.fields.prompt, "yields no token")
         self._check_ids(draft, set(ids) - {marker})
         return _fill_spans(draft, ids, marker, layouts)
+
+    def encode_raw(self, draft: Draft, text: str) -> list[int]:
+        """The ids that stand for this text in a request: an image's marker stays one id."""
+        self._refuse_hopeless(text, draft.fields.prompt)
+        ids = self._tokenizer.encode(text, draft.add_special_tokens)
+        return self.visible_ids(IMAGE_SLOT if id == self._tokenizer.marker_id else id for id in ids)
+
+    def visible_ids(self, ids: Iterable[int]) -> list[int]:
+        """As a processor writes them, with the marker's id wherever an image is."""
+        return [self._marker_in_ids or 0 if id == IMAGE_SLOT else id for id in ids]
+
+    def _refuse_hopeless(self, prompt: str | list[int] | Chat, field: str) -> None:
+        if self._cannot_fit(prompt):
+            raise InvalidRequest(
+                field, f"is longer than the context's {self._context} tokens (--context-length)"
+            )
 
     def _cannot_fit(self, prompt: str | list[int] | Chat) -> bool:
         """Spares a hopeless text its tokenising, which takes a hundred times its size in memory."""
@@ -144,7 +158,8 @@ def is_longer(prompt: str | list[int] | Chat, length: int) -> bool:
 def _texts(prompt: str | Chat) -> Iterator[str]:
     if isinstance(prompt, str):
         return iter([prompt])
-    return (text or "" for turn in prompt.turns for text in (*turn.parts, turn.name))
+    said = (text or "" for turn in prompt.turns for text in (*turn.parts, turn.name))
+    return chain(said, (value for _, value in prompt.variables if isinstance(value, str)))
 
 
 def _fill_spans(draft: Draft, ids: list[int], marker: int | None, layouts: list[Layout]) -> Prompt:

@@ -1,5 +1,6 @@
 """A conversation as the model's chat template writes it, with the users' text escaped."""
 
+import inspect
 from pathlib import Path
 from typing import Any
 
@@ -31,6 +32,8 @@ def find_template(flag: str | None, folder: Path, tokenizer: Tokenizer) -> str |
 class ChatTemplate:
     def __init__(self, source: str | None, tokenizer: Tokenizer, marker: str | None) -> None:
         self._source, self._tokenizer, self._marker = source, tokenizer, marker
+        parameters = inspect.signature(tokenizer.original.apply_chat_template).parameters
+        self._reserved = {"messages", "conversations", *parameters}
         self._takes_parts = bool(marker) and self._renders_parts()
         if source and not self._takes_parts:
             try:
@@ -46,6 +49,9 @@ class ChatTemplate:
                 field,
                 "the model has no chat template; use /generate, or serve with --chat-template",
             )
+        for name, _ in chat.variables:
+            if name in self._reserved:
+                raise InvalidRequest(f"chat_template_kwargs.{name}", "is the server's to set")
         try:
             return self._render(chat, self._takes_parts)
         except Exception as error:  # a template is a program, and may fail in any way
@@ -61,12 +67,16 @@ class ChatTemplate:
         return "Hello" in text and text.count(self._marker or "") == 1
 
     def _render(self, chat: Chat, as_parts: bool) -> str:
+        escape = self._tokenizer.escape
+        variables = {name: escape(v) if isinstance(v, str) else v for name, v in chat.variables}
         return str(
             self._tokenizer.original.apply_chat_template(
                 [self._message(turn, as_parts) for turn in chat.turns],
                 chat_template=self._source,
                 add_generation_prompt=chat.add_generation_prompt,
+                continue_final_message=chat.continue_final_message,
                 tokenize=False,
+                **variables,
             )
         )
 

@@ -57,6 +57,10 @@ class Tokenizer:
     def token_text(self, id: int) -> str:
         return self.token_bytes(id).decode(errors="replace")
 
+    def token_name(self, id: int) -> str:
+        """As the vocabulary spells it."""
+        return self._backend.id_to_token(id) or ""
+
     def _token_bytes(self, id: int) -> bytes:
         """What one token adds to a text. It may be part of a character."""
         # It is decoded after a letter, since a text's first token would lose its leading space.

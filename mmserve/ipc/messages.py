@@ -107,6 +107,10 @@ class Abort(Message):
     id: int
 
 
+class FlushCaches(Message):
+    pass
+
+
 class NeedPixels(Message):
     digests: list[bytes]
 
@@ -174,6 +178,7 @@ class Progress(Message):
     tokens: list[Token]
     scores: list[Score]
     failures: list[Failure]
+    preempted: list[int] = []
 
 
 class Retrying(Message):
@@ -199,6 +204,6 @@ class AdapterRead(Message):
     refusal: str | None = None
 
 
-ToWorker = Boot | Activate | Submit | Abort | Pixels | AddAdapter | DropAdapter
+ToWorker = Boot | Activate | Submit | Abort | Pixels | AddAdapter | DropAdapter | FlushCaches
 FromWorker = Loading | Ready | Warm | Active | Fatal | NeedPixels | Progress | Retrying
 FromKeeper = Loading | Stored | Fatal

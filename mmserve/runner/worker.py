@@ -25,6 +25,7 @@ from mmserve.ipc.messages import (
     AddAdapter,
     Boot,
     DropAdapter,
+    FlushCaches,
     Loading,
     Pixels,
     Ready,
@@ -140,6 +141,9 @@ class Worker:
                 self._engine.submit(message)
             case Abort():
                 self._engine.abort(message.id)
+            case FlushCaches():
+                self._scheduler.pages.flush()
+                self._scheduler.features.flush()
             case Activate():
                 self._take_over(message)
             case _Uploaded(digest, picture):

@@ -29,7 +29,7 @@ class Generation:
         self.tokens, self.logprobs = array("i"), array("f")
         self.top: list[TopLogprobs] = []
         self.scores: dict[int, Score] = {}
-        self.cached_tokens = 0
+        self.cached_tokens = self.preemptions = 0
         self.finish: Finish | None = None
         self.deaths: set[int] = set()
         """The worker deaths that it was present at, and that nobody has been convicted of."""

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from itertools import count
 from typing import Any
 
@@ -16,6 +16,7 @@ from mmserve.ipc.messages import (
     Activate,
     AddAdapter,
     DropAdapter,
+    FlushCaches,
     Load,
     MemoryPlan,
     NeedPixels,
@@ -83,6 +84,20 @@ class Supervisor:
 
     def fail_all(self, error: RequestError) -> None:
         self.fail(self._live.values(), error)
+
+    def abort(self, names: Container[str]) -> None:
+        """This is no failure: their clients get the answers so far."""
+        for generation in [each for each in self._live.values() if each.order.name in names]:
+            generation.end(Finish("abort"))
+            self._forget(generation, tell_worker=True)
+
+    def flush_caches(self) -> bool:
+        """False while requests run. The worker reads this before any later request."""
+        if self._live:
+            return False
+        if self.worker:  # the next one starts with nothing cached
+            self.worker.channel.send(FlushCaches())
+        return True
 
     def _submit(self, worker: Worker, generation: Generation) -> None:
         adapter = generation.order.adapter
@@ -153,6 +168,9 @@ class Supervisor:
         for score in progress.scores:
             if generation := self._live.get(score.request):
                 generation.scores[score.position] = score
+        for id in progress.preempted:
+            if generation := self._live.get(id):
+                generation.preemptions += 1
         for token in progress.tokens:
             if generation := self._live.get(token.request):
                 generation.add(token)

@@ -1,0 +1,73 @@
+"""SGLang's `/flush_cache` and `/abort_request`."""
+
+import asyncio
+import time
+from functools import partial
+from typing import Annotated, Any
+
+import msgspec
+from fastapi import APIRouter
+from pydantic import Field
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
+
+from mmserve.api import wire
+from mmserve.api.body import validate
+from mmserve.api.openapi import takes
+from mmserve.api.plain import attempt
+from mmserve.errors import InvalidRequest, RequestError
+from mmserve.intake.draft import Schema
+from mmserve.intake.quota import Lease, Quota
+from mmserve.service import Service
+from mmserve.settings import MIB
+
+_MAX_FLUSH_WAIT = 3600
+_POLL_SECONDS = 0.05
+_BUSY: dict[int | str, Any] = {400: {"description": "Requests are running, or a bad timeout"}}
+
+
+class AbortRequest(Schema):
+    rid: Annotated[str, Field(max_length=512)] = ""
+    abort_all: bool = False
+
+
+def control_routes(service: Service) -> APIRouter:
+    router = APIRouter()
+    # A quota of its own, since a server that is full or draining is when an abort matters most.
+    quota = Quota(msgspec.structs.replace(service.settings, max_queued_bytes=16 * MIB))
+
+    @router.post("/flush_cache", response_class=PlainTextResponse, responses=_BUSY)
+    @router.get("/flush_cache", include_in_schema=False)
+    async def flush_cache(request: Request) -> Response:
+        """Drops cached prefixes and image features. `?timeout=S` waits for running requests."""
+        if (seconds := _seconds(request.query_params.get("timeout", "0"))) is None:
+            error = InvalidRequest("timeout", f"should be 0 to {_MAX_FLUSH_WAIT} seconds")
+            return wire.error_response(error)
+        deadline = time.monotonic() + seconds
+        while not service.supervisor.flush_caches():
+            if time.monotonic() >= deadline or await request.is_disconnected():
+                return PlainTextResponse("Cache not flushed: requests are running.\n", 400)
+            await asyncio.sleep(_POLL_SECONDS)
+        return PlainTextResponse("Cache flushed.\n")
+
+    async def abort(body: AbortRequest, _: Lease) -> None:
+        if not body.rid and not body.abort_all:
+            raise InvalidRequest("rid", "is required, unless abort_all is true")
+        service.abort(None if body.abort_all else body.rid)
+
+    @router.post("/abort_request", response_class=Response, **takes(AbortRequest))
+    async def abort_request(request: Request) -> Response:
+        """Ends a request, whose client gets the answer so far. An unknown id is no error."""
+        read = partial(validate, AbortRequest)
+        result = await attempt(request, service.settings, partial(Lease, quota), read, abort)
+        return wire.error_response(result) if isinstance(result, RequestError) else Response()
+
+    return router
+
+
+def _seconds(text: str) -> float | None:
+    try:
+        seconds = float(text)
+    except ValueError:
+        return None
+    return seconds if 0 <= seconds <= _MAX_FLUSH_WAIT else None

@@ -1,0 +1,100 @@
+"""vLLM's `/tokenize` and `/detokenize`."""
+
+import asyncio
+import uuid
+from functools import partial
+from typing import Any
+
+from fastapi import APIRouter
+from starlette.requests import Request
+from starlette.responses import Response
+
+from mmserve.api import wire
+from mmserve.api.body import refuse_unsupported, validate
+from mmserve.api.chat import Conversation, Messages
+from mmserve.api.openapi import takes
+from mmserve.api.plain import attempt
+from mmserve.errors import InvalidRequest, RequestError
+from mmserve.intake.draft import Draft, FieldNames, ListOf, SamplingFields, Schema
+from mmserve.intake.prompt import out_of_range
+from mmserve.intake.quota import Lease
+from mmserve.service import Service
+
+_UNSUPPORTED = ("tools", "chat_template", "documents", "mm_processor_kwargs")
+
+
+class TokenizeRequest(Conversation):
+    prompt: str | None = None
+    messages: Messages | None = None
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class DetokenizeRequest(Schema):
+    tokens: ListOf[int]
+
+
+def token_routes(service: Service) -> APIRouter:
+    router = APIRouter()
+
+    async def answer(request: Request, read: Any, act: Any) -> Response:
+        result = await attempt(
+            request, service.settings, service.lease, read, partial(act, service)
+        )
+        if isinstance(result, RequestError):
+            return wire.error_response(result)
+        return wire.json_response(result)
+
+    @router.post("/tokenize", **takes(TokenizeRequest))
+    async def tokenize(request: Request) -> Response:
+        """The ids of a raw prompt, or of a conversation with its images."""
+        return await answer(request, _read_prompt, _tokenize)
+
+    @router.post("/detokenize", **takes(DetokenizeRequest))
+    async def detokenize(request: Request) -> Response:
+        """The text of some ids, with its special tokens."""
+        return await answer(request, partial(validate, DetokenizeRequest), _detokenize)
+
+    return router
+
+
+def _read_prompt(data: dict[str, Any]) -> tuple[Draft, bool]:
+    refuse_unsupported(data, _UNSUPPORTED)
+    body = validate(TokenizeRequest, data)
+    if (body.prompt is None) == (body.messages is None):
+        raise InvalidRequest("prompt", "give either prompt or messages")
+    if body.messages:
+        refuse_unsupported(data, ["add_special_tokens"])  # as chat does
+    prompt, images = body.chat(body.messages) if body.messages else (body.prompt or "", [])
+    field = "messages" if body.messages else "prompt"
+    draft = Draft(
+        name=f"tokenize-{uuid.uuid4().hex}",
+        fields=FieldNames(field, field, "", ""),
+        prompt=prompt,
+        images=images,
+        add_special_tokens=body.add_special_tokens or bool(body.messages),
+        sampling=SamplingFields(),
+        max_tokens=0,
+    )
+    return draft, body.return_token_strs
+
+
+async def _tokenize(service: Service, asked: tuple[Draft, bool], lease: Lease) -> Any:
+    (draft, wants_names), checkpoint = asked, service.checkpoint
+    ids, names = await service.tokenize(draft, lease), None
+    if wants_names:
+        names = await wire.JsonList().extend(map(checkpoint.tokenizer.token_name, ids))
+    context = checkpoint.spec.context_length
+    return {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": names}
+
+
+async def _detokenize(service: Service, body: DetokenizeRequest, _: Lease) -> Any:
+    tokenizer, spec = service.checkpoint.tokenizer, service.checkpoint.spec
+    if len(body.tokens) > spec.context_length:
+        raise InvalidRequest(
+            "tokens", f"has more than the context's {spec.context_length} (--context-length)"
+        )
+    for id in set(body.tokens) - tokenizer.ids - {tokenizer.marker_id}:
+        if not 0 <= id < spec.decoder.vocab_size:
+            raise InvalidRequest("tokens", out_of_range(id, spec.decoder.vocab_size))
+    return {"prompt": await asyncio.to_thread(tokenizer.decode, body.tokens)}
