@@ -20,6 +20,7 @@ from mmserve.intake.draft import (
     Schema,
     TopLogprobCount,
     Turn,
+    Variable,
     detail_of,
     few_keys,
 )
@@ -70,7 +71,7 @@ class Conversation(Schema):
 
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-    chat_template_kwargs: Annotated[dict[str, bool | int | float | str | None], few_keys(64)] = {}
+    chat_template_kwargs: Annotated[dict[str, Variable], few_keys(64)] = Field({})
 
     def chat(self, messages: list[ChatMessage]) -> tuple[Chat, list[ImageInput]]:
         continues, opens = self.continue_final_message, self.add_generation_prompt

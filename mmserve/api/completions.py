@@ -1,5 +1,6 @@
 """OpenAI's `/v1/completions`: raw prompts, alone or in a batch."""
 
+import asyncio
 import codecs
 import time
 import uuid
@@ -111,14 +112,16 @@ class Completion:
         if is_first:
             self._sent[generation.index] = _Sent()
         sent = self._sent[generation.index]
-        echo = self._prompt_text(generation) if is_first and body.echo else None
         choice = choices.choice(generation, body.stop_token_ids)
-        choice["text"] = (echo or "") + generation.text[sent.characters :]
+        choice["text"] = generation.text[sent.characters :]
         positions = range(sent.tokens, len(generation.tokens))
         sent.characters, sent.tokens = len(generation.text), positions.stop
         if body.return_token_ids:
             choice["token_ids"] = generation.tokens[positions.start :].tolist()
             choice["prompt_token_ids"] = generation.prompt.tolist() if is_first else None
+        echo = await self._prompt_text(generation) if is_first and body.echo else None
+        if echo:
+            choice["text"] = echo + choice["text"]
         if body.logprobs is not None:
             rows = self._answer_rows(generation, positions, sent)
             if echo is not None:
@@ -130,9 +133,11 @@ class Completion:
             )
         return choice
 
-    def _prompt_text(self, generation: Generation) -> str:
+    async def _prompt_text(self, generation: Generation) -> str:
         prompt = self._prompts[generation.index // self._body.n]
-        return prompt if isinstance(prompt, str) else self._tokenizer.decode(prompt)
+        if isinstance(prompt, str):
+            return prompt
+        return await asyncio.to_thread(self._tokenizer.decode, prompt)
 
     def _echo_rows(self, generation: Generation, echo: str) -> Iterator[Row]:
         decoder, offset = _Utf8Decoder("replace"), 0

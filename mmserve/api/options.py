@@ -83,7 +83,7 @@ class ChoiceOptions(Options):
     return_token_ids: bool = False
 
     def scoring(self, top_logprobs: int, wants_scores: bool = False) -> dict[str, Any]:
-        """A draft's fields. The engine finds as many alternatives for the prompt as for the rest."""
+        """A draft's fields. The engine has one count of alternatives for prompt and answer."""
         if self.prompt_logprobs is not None and self.stream:
             raise InvalidRequest("prompt_logprobs", "cannot be streamed")
         return {

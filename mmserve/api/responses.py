@@ -87,9 +87,9 @@ class ResponseRequest(Options):
     instructions: str | None = None
     max_output_tokens: Count | None = None
     n: Literal[1] = 1
-    include: ListOf[str] = []
+    include: ListOf[str] = Field([])
     top_logprobs: TopLogprobCount = 0
-    metadata: Annotated[dict[str, str], few_keys(64)] = {}
+    metadata: Annotated[dict[str, str], few_keys(64)] = Field({})
     text: TextOptions = TextOptions()
     tool_choice: Literal["none", "auto"] = "auto"
     parallel_tool_calls: bool = True

@@ -100,11 +100,14 @@ class Turn(NamedTuple):
     name: str | None = None
 
 
+Variable = bool | int | float | str | None
+
+
 class Chat(NamedTuple):
     turns: list[Turn]
     add_generation_prompt: bool = True
     continue_final_message: bool = False
-    variables: tuple[tuple[str, bool | int | float | str | None], ...] = ()
+    variables: tuple[tuple[str, Variable], ...] = ()
     """Further names and values for the template."""
 
 

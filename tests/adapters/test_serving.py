@@ -58,6 +58,16 @@ def test_the_sdk_picks_an_adapter_by_model(server, root):
     assert [reply.model for reply in replies] == names
     assert len({reply.choices[0].message.content for reply in replies}) == 3
     assert chat("tiny:first").choices == chat("base:first").choices == replies[1].choices
+
+    greedy = {"temperature": 0, "extra_body": {"ignore_eos": True}}
+    for name, reply in zip(names[:2], replies, strict=False):
+        completion = client.completions.create(model=name, prompt=PROMPT, max_tokens=8, **greedy)
+        raw = server.generate(PROMPT, lora_path=None if name == "tiny" else name)
+        assert (completion.model, completion.choices[0].text) == (name, raw["text"])
+        response = client.responses.create(
+            model=name, input=PROMPT, max_output_tokens=12, temperature=0
+        )
+        assert (response.model, response.output_text) == (name, reply.choices[0].message.content)
     for misspelt in ("frist", "tiny:frist"):
         with pytest.raises(openai.BadRequestError, match="model: there is no adapter 'frist'"):
             chat(misspelt)

@@ -112,7 +112,7 @@ BAD_CHAT = [
     ("tools", {"tools": [{"type": "function"}]}, "not supported"),
     ("tool_choice", {"tool_choice": "required"}, "'none'"),
     ("response_format.type", {"response_format": {"type": "json_object"}}, "'text'"),
-    ("prompt_logprobs", {"prompt_logprobs": 0}, "not supported"),
+    ("prompt_logprobs", {"prompt_logprobs": 0}, "cannot be streamed"),
     ("guided_json", {"guided_json": {"type": "object"}}, "not supported"),
 ]
 
@@ -179,8 +179,10 @@ def test_preemption_changes_neither_seeded_draws_nor_an_emitted_marker(strict):
     alone = [strict.generate(text, **options)["output_ids"] for text in texts]
     assert all(ids[0] == MARKER and len(set(ids)) > 5 for ids in alone)
     before = strict.info()["preemptions"]
-    assert [reply["output_ids"] for reply in strict.generate(texts, **options)] == alone
-    assert strict.info()["preemptions"] > before
+    together = strict.generate(texts, **options)
+    assert [reply["output_ids"] for reply in together] == alone
+    retractions = sum(reply["meta_info"]["num_retractions"] for reply in together)
+    assert strict.info()["preemptions"] - before == retractions > 0
 
 
 def test_more_choices_than_may_run_are_served_in_turns(strict):

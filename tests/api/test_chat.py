@@ -186,6 +186,7 @@ def test_the_routes_that_describe_the_server(sdk, server, model):
             "has_image_understanding": True,
             "model_type": "llava_next",
             "architectures": ["LlavaNextForConditionalGeneration"],
+            "weight_version": "default",
         }
     expected = {"model_path": str(model), "served_model_name": "tiny", "version": __version__}
     expected |= {"state": "serving", "max_total_num_tokens": 16384, "engine_restarts": 0}

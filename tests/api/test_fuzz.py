@@ -36,6 +36,17 @@ SEEDS = [
             "messages": [{"role": "system", "content": "A", "name": "b"}, *user(image_part(), "Hi")]
         },
     ),
+    (
+        "/v1/completions",
+        {"prompt": [[1, 2], [3]], "max_tokens": 1, "echo": True, "logprobs": 1, "best_of": 1}
+        | {"prompt_logprobs": 1, "return_token_ids": True},
+    ),
+    (
+        "/v1/responses",
+        {"instructions": "A", "max_output_tokens": 1, "top_logprobs": 1, "stream": True}
+        | {"input": [{"role": "user", "content": [{"type": "input_image", "image_url": IMAGE}]}]}
+        | {"stop_token_ids": [3], "logit_bias": {"3": 100}, "metadata": {"a": "b"}},
+    ),
 ]
 ODD_VALUES = [
     *(None, True, False, 0, -1, 1, 2, 267, 2**31 - 1, 2**31, 2**64, -(2**63), 10**4000),
@@ -68,7 +79,9 @@ def mutated(body, draw):
     return bytes(content)
 
 
-@pytest.mark.parametrize(("path", "body"), SEEDS, ids=["text", "batch", "chat"])
+@pytest.mark.parametrize(
+    ("path", "body"), SEEDS, ids=["text", "batch", "chat", "completions", "responses"]
+)
 def test_mutated_requests(server, bystander, path, body):
     assert server.post(body, path).is_success
     draw, statuses = random.Random(0), set()
@@ -77,7 +90,7 @@ def test_mutated_requests(server, bystander, path, body):
         response = server.http.post(path, content=content, timeout=60)
         statuses.add(response.status_code)
         if response.is_success:
-            assert b'"error":' not in response.content, content
+            assert b'"error":{' not in response.content, content
             assert b'"type":"abort"' not in response.content, content
         else:
             assert response.status_code == 400, (content, response.text)
