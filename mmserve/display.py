@@ -16,7 +16,7 @@ from mmserve.engine.pages import PAGE_SIZE
 from mmserve.ipc.messages import Loading, MemoryPlan
 from mmserve.launcher import READY
 from mmserve.models.spec import ModelSpec
-from mmserve.settings import Settings
+from mmserve.settings import KEY_VARIABLE, Settings
 from mmserve.sockets import local_url
 
 
@@ -53,10 +53,11 @@ class Display:
         url = local_url(host, port)
         question = {"role": "user", "content": "What is the capital of France?"}
         body = json.dumps({"messages": [question], "max_tokens": 32})
+        key = f' -H "Authorization: Bearer ${KEY_VARIABLE}"' if settings.api_key else ""
         lines = [
             f"{READY}{url}",
             f"It serves {settings.model_name}. Try:",
-            f"  curl {shlex.quote(f'{url}/v1/chat/completions')} -d {shlex.quote(body)}",
+            f"  curl {shlex.quote(f'{url}/v1/chat/completions')}{key} -d {shlex.quote(body)}",
         ]
         if spec.vision:
             ask = ["ask", str(SAMPLES / "house.png"), "What is in this picture?", "--url", url]

@@ -40,6 +40,11 @@ class OverLimit(InvalidRequest):
         super().__init__(field, f"{amount}, but the limit is {limit} (--{flag})")
 
 
+class Unauthorized(RequestError):
+    status = 401
+    kind = "authentication_error"
+
+
 class SlowClient(RequestError):
     status = 408
     kind = "timeout_error"

@@ -1,5 +1,6 @@
 """Starts a server of one's own, on loopback, for commands that need one."""
 
+import os
 import signal
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from contextlib import contextmanager
 from typing import IO, NamedTuple
 
 from mmserve.errors import StartupError
+from mmserve.settings import KEY_VARIABLE
 
 READY = "mmserve is ready at "
 """The server prints this and its URL on standard output."""
@@ -23,9 +25,16 @@ class Launched(NamedTuple):
 
 @contextmanager
 def launch(
-    flags: Sequence[str], log: IO[str] | None = None, env: Mapping[str, str] | None = None
+    flags: Sequence[str],
+    log: IO[str] | None = None,
+    env: Mapping[str, str] | None = None,
+    api_key: str | None = None,
 ) -> Iterator[Launched]:
     """The server's progress and errors go to `log`, or else to our standard error."""
+    # A key goes by the environment, since every user of the machine can read a command line.
+    env = {k: v for k, v in (os.environ if env is None else env).items() if k != KEY_VARIABLE}
+    if api_key:
+        env[KEY_VARIABLE] = api_key
     command = [sys.executable, "-P", "-m", "mmserve", "serve", "--port=0", TETHER, *flags]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, env=env, text=True

@@ -33,7 +33,7 @@ class Sampling(Struct, frozen=True, kw_only=True):
 
 class Image(Struct, frozen=True, array_like=True):
     digest: bytes
-    """Covers the file's bytes, the layout, and the adapter if that changes its features."""
+    """Covers the file's bytes, the salt, the layout, and an adapter that changes its features."""
     layout: Layout
     spans: tuple[tuple[int, int], ...]
     """Offset and length of each run of prompt positions that its feature rows fill, in order."""
@@ -54,6 +54,8 @@ class Request(Struct, frozen=True, kw_only=True):
     images: tuple[Image, ...] = ()
     adapter: bytes = b""
     """The digest of its content, if there is one."""
+    salt: bytes = b""
+    """The digest of its `cache_salt`. Only requests with the same one share a cache's entries."""
     top_logprobs: int = 0
     score_from: int | None = None
     """The first prompt position whose logprob is wanted; at least 1."""

@@ -45,6 +45,7 @@ class Service:
         )
         quarantine = Quarantine(settings.quarantine_seconds)
         self.supervisor = Supervisor(checkpoint.tokenizer, pictures, quarantine)
+        self.decoders.on_fault = lambda kind: self.supervisor.metrics.faults.labels(kind).inc()
         self._names: set[str] = set()
         self._draining = False
         self._ended: RequestError | None = None
@@ -82,11 +83,11 @@ class Service:
                 while self.quota.requests:  # noqa: ASYNC110
                     await asyncio.sleep(0.05)
 
-    def lease(self) -> Lease:
+    def lease(self, request_id: str = "") -> Lease:
         """Opens a call. Leaving the lease aborts whatever of it still runs."""
         if reason := _NOT_NOW.get(self.state):
             raise Unavailable(reason)
-        return Lease(self.quota)
+        return Lease(self.quota, request_id)
 
     async def submit(self, drafts: list[Draft], lease: Lease) -> Call:
         for draft in drafts:
@@ -98,6 +99,6 @@ class Service:
         orders = await self._door.admit(drafts, lease, self.supervisor.plan.pages * PAGE_SIZE)
         if self._ended:
             raise Unavailable(str(self._ended))
-        call = self.supervisor.start(orders)
+        call = self.supervisor.start(orders, lease.origin)
         lease.callback(self.supervisor.fail, call.generations, Unavailable("the client left"))
         return call

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+KEY_VARIABLE = "MMSERVE_API_KEY"
 MIB = 1 << 20
 MAX_LORA_RANK = 256
 
@@ -40,6 +41,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     # The address
     host: Annotated[str, _flag("the address to listen on")] = "127.0.0.1"
     port: Annotated[int, _flag("the port; 0 picks a free one", ge=0, le=65535)] = 30000
+    api_key: str | None = None
+    allowed_origins: Annotated[
+        tuple[str, ...], _flag("the origins whose pages may call the server (CORS), or *")
+    ] = ()
 
     # The engine
     context_length: Annotated[int, _flag("most tokens of prompt and answer", ge=2)] | None = None

@@ -5,10 +5,12 @@ import io
 import json
 import tempfile
 import time
+from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
 from mmserve.launcher import launch
 
@@ -16,11 +18,12 @@ GREEDY = {"temperature": 0, "ignore_eos": True, "max_new_tokens": 8}
 
 
 class Server:
-    def __init__(self, launched, log_path):
+    def __init__(self, launched, log_path, api_key=None):
         self.url, self.process = launched
         self._log_path = log_path
         self.http = httpx.Client(
             base_url=self.url,
+            headers={"authorization": f"Bearer {api_key}"} if api_key else {},
             timeout=180,
             trust_env=False,
             limits=httpx.Limits(max_connections=None),
@@ -32,6 +35,14 @@ class Server:
 
     def info(self):
         return self.http.get("/server_info").json()
+
+    def metrics(self):
+        """Each sample's value by its name, or by its name and its labels' values."""
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        samples = (sample for family in families for sample in family.samples)
+        return Counter(
+            {(s.name, *s.labels.values()) if s.labels else s.name: s.value for s in samples}
+        )
 
     def post(self, body, path="/generate"):
         """The raw response. Unlike httpx's encoder, this one lets NaN and surrogates through."""
@@ -70,15 +81,15 @@ class Server:
 
 
 @contextmanager
-def serve(model, *flags, device="cpu", standby=False, env=None):
+def serve(model, *flags, device="cpu", standby=False, env=None, api_key=None):
     """Without a standby there are two processes fewer to start."""
     flags = [f"--model-path={model}", f"--device={device}", *map(str, flags)]
     if not standby:
         flags.append("--no-standby")
     with tempfile.NamedTemporaryFile("w", suffix=".log") as log:
         try:
-            with launch(flags, log, env) as launched:
-                server = Server(launched, Path(log.name))
+            with launch(flags, log, env, api_key) as launched:
+                server = Server(launched, Path(log.name), api_key)
                 with server.http:
                     yield server
         finally:

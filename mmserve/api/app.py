@@ -11,6 +11,8 @@ from mmserve.api.adapters import LoadAdapter, UnloadAdapter, adapter_routes
 from mmserve.api.chat import ChatCompletion, ChatRequest
 from mmserve.api.exchange import Exchange
 from mmserve.api.generate import Generate, GenerateRequest
+from mmserve.api.metrics import metrics_routes
+from mmserve.api.middleware import add_middleware
 from mmserve.api.openapi import describe, takes
 from mmserve.api.status import status_routes
 from mmserve.errors import RequestError
@@ -39,6 +41,8 @@ def build_app(service: Service) -> FastAPI:
         response.headers.update(failure.headers or {})
         return response
 
+    add_middleware(app, service)
+    app.include_router(metrics_routes(service))
     app.include_router(status_routes(service))
     app.include_router(adapter_routes(service))
     describe(app, [GenerateRequest, ChatRequest, LoadAdapter, UnloadAdapter])

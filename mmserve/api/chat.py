@@ -10,6 +10,7 @@ from mmserve.api import wire
 from mmserve.api.body import refuse_unsupported, validate
 from mmserve.errors import InvalidRequest
 from mmserve.intake.draft import (
+    CacheSalt,
     Chat,
     Count,
     DetailName,
@@ -32,7 +33,7 @@ _UNSUPPORTED = (
     *("tools", "functions", "audio", "web_search_options", "structured_outputs", "guided_json"),
     *("guided_regex", "guided_choice", "guided_grammar", "regex", "ebnf", "bad_words"),
     *("allowed_token_ids", "prompt_logprobs", "chat_template", "chat_template_kwargs", "echo"),
-    *("continue_final_message", "mm_processor_kwargs", "cache_salt", "use_beam_search"),
+    *("continue_final_message", "mm_processor_kwargs", "use_beam_search"),
     *("truncate_prompt_tokens", "return_token_ids", "custom_logit_processor"),
     *("logits_processors", "documents", "stop_regex", "structural_tag", "add_special_tokens"),
 )
@@ -90,6 +91,7 @@ def _few_parts(messages: Any) -> Any:
 class ChatRequest(SamplingFields):
     model: str | None = None
     lora_path: str | None = None
+    cache_salt: CacheSalt | None = None
     messages: Annotated[ListOf[ChatMessage], Field(min_length=1), BeforeValidator(_few_parts)]
     max_completion_tokens: Count | None = None
     max_tokens: Count | None = None
@@ -212,6 +214,7 @@ def _draft(name: str, body: ChatRequest, adapter: str | None) -> Draft:
         prompt=Chat(turns, body.add_generation_prompt),
         images=images,
         adapter=adapter,
+        cache_salt=body.cache_salt,
         sampling=body,
         max_tokens=body.max_tokens if legacy else body.max_completion_tokens,
         min_tokens=body.min_tokens,

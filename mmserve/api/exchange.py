@@ -59,7 +59,7 @@ class Exchange(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._scope, self._receive, self._send = scope, receive, send
         try:
-            with suppress(ClientDisconnect), self._service.lease() as lease:
+            with suppress(ClientDisconnect), self._service.lease(scope["request_id"]) as lease:
                 request, settings = Request(scope, receive), self._service.settings
                 await self._attend(await read_body(request, lease, settings, self._read), lease)
         except RequestError as error:
@@ -67,7 +67,9 @@ class Exchange(Response):
             error.__traceback__ = error.__context__ = error.__cause__ = None
             await self._refuse(error)
         except Exception:
-            log.exception("A call to %s failed.", scope["path"])
+            log.exception(
+                "A call to %s failed (x-request-id %s).", scope["path"], scope["request_id"]
+            )
             await self._refuse(RequestError("an internal error; the server's log has the cause"))
 
     async def _attend(self, dialect: Dialect, lease: Lease) -> None:

@@ -12,6 +12,7 @@ from mmserve.api import wire
 from mmserve.api.body import refuse_unsupported, validate
 from mmserve.errors import InvalidRequest, OverLimit
 from mmserve.intake.draft import (
+    CacheSalt,
     Count,
     DetailName,
     Draft,
@@ -32,7 +33,12 @@ from mmserve.supervisor.journal import Generation
 
 _DEFAULT_MAX_NEW_TOKENS = 128
 _UNSUPPORTED = (
-    *("input_embeds", "video_data", "audio_data", "token_ids_logprob", "cache_salt"),
+    *(
+        "input_embeds",
+        "video_data",
+        "audio_data",
+        "token_ids_logprob",
+    ),
     *("extra_key", "return_hidden_states", "session_params", "custom_logit_processor"),
     "return_prompt_token_ids",
 )
@@ -76,6 +82,7 @@ class GenerateRequest(Schema):
     stream: bool = False
     rid: Name | ListOf[Name] | None = None
     lora_path: str | ListOf[str | None] | None = None
+    cache_salt: CacheSalt | ListOf[CacheSalt | None] | None = None
     return_logprob: bool | ListOf[bool] = False
     logprob_start_len: Position | ListOf[Position] = -1
     top_logprobs_num: TopLogprobCount | ListOf[TopLogprobCount] = 0
@@ -98,6 +105,7 @@ class Generate:
         self._starts = self._per_row("logprob_start_len", body.logprob_start_len)
         self._top_counts = self._per_row("top_logprobs_num", body.top_logprobs_num)
         self._adapters = self._per_row("lora_path", body.lora_path)
+        self._salts = self._per_row("cache_salt", body.cache_salt)
         rows = zip(prompts, self._names(), self._images(), strict=True)
         self.drafts = [self._draft(index, *row) for index, row in enumerate(rows)]
         self.stream = body.stream
@@ -162,6 +170,7 @@ class Generate:
             prompt=prompt,
             images=images,
             adapter=self._adapters[row] or None,
+            cache_salt=self._salts[row],
             sampling=params,
             max_tokens=params.max_new_tokens,
             default_max_tokens=_DEFAULT_MAX_NEW_TOKENS,

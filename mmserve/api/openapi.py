@@ -10,6 +10,7 @@ from pydantic.json_schema import models_json_schema
 _SCHEMAS = "#/components/schemas/{model}"
 _FAILURES: dict[int | str, Any] = {
     400: {"description": "The request is invalid; the error names the field"},
+    401: {"description": "The server has an API key, and the request lacks it"},
     408: {"description": "The body stopped arriving"},
     413: {"description": "The body is too large"},
     422: {"description": "The request makes the engine fail; do not send it again"},

@@ -127,6 +127,7 @@ def _server_info(service: Service) -> dict[str, Any]:
         "step_retries": load.step_retries,
         "out_of_memory_retries": load.out_of_memory_retries,
     }
+    del info["api_key"]
     if plan:
         info |= {
             "device": plan.device,

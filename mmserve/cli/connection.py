@@ -9,11 +9,10 @@ from contextlib import contextmanager
 from mmserve.cli.flags import add_settings, repeat_flags
 from mmserve.errors import StartupError
 from mmserve.launcher import launch
-from mmserve.settings import Settings
+from mmserve.settings import KEY_VARIABLE, Settings
 from mmserve.sockets import local_url
 
 DEFAULT_ADDRESS = Settings().host, Settings().port
-KEY_VARIABLE = "MMSERVE_API_KEY"
 
 
 def default_url() -> str:
@@ -54,5 +53,5 @@ def running_server(arguments: argparse.Namespace) -> str | None:
 
 @contextmanager
 def own_server(arguments: argparse.Namespace, more_flags: Sequence[str] = ()) -> Iterator[str]:
-    with launch([*more_flags, *repeat_flags(arguments)]) as server:
+    with launch([*more_flags, *repeat_flags(arguments)], api_key=arguments.key) as server:
         yield server.url

@@ -10,9 +10,12 @@ from mmserve.settings import Settings
 
 
 def add_settings(parser: Any, skip: Collection[str] = ()) -> None:
-    """A flag that is not given is absent from the parsed arguments."""
+    """A flag that is not given is absent from the parsed arguments.
+
+    The API key is left to each command, so that `repeat_flags` can never put it on a command line.
+    """
     for field in msgspec.structs.fields(Settings):
-        if field.name in skip:
+        if field.name in skip or field.name == "api_key":
             continue
         annotated = field.type if get_origin(field.type) is Annotated else get_args(field.type)[0]
         kind, meta = get_args(annotated)

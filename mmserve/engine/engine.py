@@ -52,7 +52,7 @@ class Engine:
         self._sequences: dict[int, Sequence] = {}
         self._in_flight: _InFlight | None = None
         self._launched = 0
-        self._retries = self._memory_retries = 0
+        self._retries = self._memory_retries = self._not_finite = 0
         self._news = Progress(0, Load(), [], [], [])
 
     def submit(self, message: Submit) -> None:
@@ -163,6 +163,7 @@ class Engine:
     def _retry_cold(self, chunk: Chunk, plan: Plan) -> None:
         """The NaN may have come from a cache or a neighbour, so the request gets a try without."""
         sequence, is_repeat = chunk.sequence, chunk.sequence.cold
+        self._not_finite += 1
         self._scheduler.distrust(sequence)
         if is_repeat and _is_lone_trial(plan):
             self._convict(sequence, "the model's logits for it are not finite")
@@ -221,6 +222,9 @@ class Engine:
             preemptions=scheduler.preemptions,
             step_retries=self._retries,
             out_of_memory_retries=self._memory_retries,
+            not_finite=self._not_finite,
+            feature_hits=scheduler.features.hits,
+            feature_misses=scheduler.features.misses,
         )
 
 

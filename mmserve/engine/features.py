@@ -38,6 +38,7 @@ class FeatureCache:
         self._idle_tiles = 0
         self._staged_bytes = 0
         self._wanted: list[bytes] = []
+        self.hits = self.misses = 0
 
     @property
     def tiles_in_use(self) -> int:
@@ -45,6 +46,7 @@ class FeatureCache:
 
     def hold(self, image: Image) -> Features | None:
         """Pins the image's features, or room for them. None if there is no room now."""
+        self.hits += image.digest in self._by_digest
         features = self._by_digest.get(image.digest) or self._reserve(image)
         if features:
             features.users += 1
@@ -98,6 +100,7 @@ class FeatureCache:
         )
         self._staged_bytes += staged
         self._wanted.append(image.digest)
+        self.misses += 1
         return features
 
     def _wake(self, features: Features) -> None:

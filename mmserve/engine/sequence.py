@@ -53,13 +53,13 @@ class Sequence:
         return 0 if self.cold else (wanted - 1) // PAGE_SIZE
 
     def page_key(self, index: int) -> bytes:
-        """Names the adapter, and all tokens and images up to the end of this page."""
-        keys = self._page_keys
+        """Names the adapter, the salt, and all tokens and images up to the end of this page."""
+        keys, request = self._page_keys, self.request
         while len(keys) <= index:
             start = len(keys) * PAGE_SIZE
-            key = sha256(keys[-1] if keys else self.request.adapter or bytes(32))
+            key = sha256(keys[-1] if keys else sha256(request.adapter + request.salt).digest())
             key.update(self.tokens[start : start + PAGE_SIZE])
-            for image in self.request.images:
+            for image in request.images:
                 if start <= image.start < start + PAGE_SIZE:
                     key.update(image.digest)
             keys.append(key.digest())

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from typing import BinaryIO
 
@@ -79,6 +80,7 @@ class DecoderPool:
         self._vacancies = asyncio.Semaphore(self.size)
         self._jobs: set[asyncio.Task[Decoded]] = set()
         self._is_open = False
+        self.on_fault: Callable[[str], None] = lambda kind: None
 
     def start(self) -> None:
         self._is_open = True
@@ -133,6 +135,9 @@ class DecoderPool:
         try:
             job = Job(self._settings.max_image_pixels, self._settings.inject_fault)
             return await decoder.ask(job, data, self._settings.image_timeout)
+        except (_Crashed, _Hung) as error:
+            self.on_fault("decoder_hang" if isinstance(error, _Hung) else "decoder_crash")
+            raise
         finally:
             self._busy.remove(decoder)
             if decoder.alive:

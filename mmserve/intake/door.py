@@ -71,8 +71,9 @@ class Door:
             adapter = self._adapters.hold(draft.adapter, draft.fields.adapter, lease)
         is_short = not is_longer(draft.prompt, _INLINE_PROMPT)
         prepared = await _run(is_short, partial(self._prompts.prepare, draft))
+        salt = sha256(f"salt {draft.cache_salt}".encode()).digest() if draft.cache_salt else b""
         loaded = await _in_parallel(
-            partial(self._load, image, draft.name, lease, media) for image in draft.images
+            partial(self._load, image, draft.name, salt, lease, media) for image in draft.images
         )
         layouts = [layout for _, layout in loaded]
         prompt = await _run(is_short, partial(self._prompts.build, draft, prepared, layouts))
@@ -89,6 +90,7 @@ class Door:
             sampling=sampling,
             images=tuple(map(Image, digests, layouts, prompt.spans)),
             adapter=adapter.packed.digest if adapter else b"",
+            salt=salt,
             top_logprobs=draft.top_logprobs,
             score_from=draft.score_from if scored else None,
         )
@@ -154,10 +156,12 @@ class Door:
         return id
 
     async def _load(
-        self, image: ImageInput, name: str, lease: Lease, media: MediaReader
+        self, image: ImageInput, name: str, salt: bytes, lease: Lease, media: MediaReader
     ) -> tuple[Picture, Layout]:
         assert self._spec.vision
-        picture = self._pictures.hold(*await media.read(image))
+        content_hash, data = await media.read(image)
+        # Salted from here on: even a skipped decoding would tell that someone sent this image.
+        picture = self._pictures.hold(content_hash + salt, data)
         lease.callback(self._pictures.release, picture)
         try:
             async with media.decoding:

@@ -38,6 +38,7 @@ ListOf = Annotated[list[T], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_whole)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64), BeforeValidator(_whole)]
 TopLogprobCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS), BeforeValidator(_whole)]
+CacheSalt = Annotated[str, Field(max_length=1024)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 
@@ -120,6 +121,7 @@ class Draft:
     prompt: str | list[int] | Chat
     images: list[ImageInput] = field(default_factory=list)
     adapter: str | None = None
+    cache_salt: str | None = None
     sampling: SamplingFields
     max_tokens: int | None
     """None is as many as fit."""

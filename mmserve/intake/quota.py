@@ -1,6 +1,8 @@
 """Bounds the number of live requests and the memory that they hold."""
 
+import time
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 
 from mmserve.errors import InvalidRequest, Overloaded
 from mmserve.settings import Settings
@@ -12,12 +14,20 @@ class Quota:
         self.requests = self.bytes = 0
 
 
+@dataclass(frozen=True)
+class Origin:
+    """What the log and the metrics know a call by."""
+
+    request_id: str = ""
+    arrived_at: float = field(default_factory=time.monotonic)
+
+
 class Lease(ExitStack):
     """All that one call holds, from its first byte to its last. Leaving it gives it all back."""
 
-    def __init__(self, quota: Quota) -> None:
+    def __init__(self, quota: Quota, request_id: str = "") -> None:
         super().__init__()
-        self._quota = quota
+        self._quota, self.origin = quota, Origin(request_id)
         self._requests = self._bytes = 0
         self.take(requests=1)
         self.callback(self._give_back)

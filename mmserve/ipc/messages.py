@@ -164,6 +164,9 @@ class Load(Struct, frozen=True, array_like=True):
     preemptions: int = 0
     step_retries: int = 0
     out_of_memory_retries: int = 0
+    not_finite: int = 0
+    feature_hits: int = 0
+    feature_misses: int = 0
 
 
 class Progress(Message):

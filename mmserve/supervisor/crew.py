@@ -8,6 +8,8 @@ import logging
 from itertools import count
 from typing import Any, NoReturn, Protocol
 
+import msgspec
+
 from mmserve.errors import StartupError
 from mmserve.ipc.messages import Activate, Active, Boot, MemoryPlan
 from mmserve.models.spec import ModelSpec
@@ -33,7 +35,7 @@ class Listener(Protocol):
 
 class Crew:
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+        self._settings = msgspec.structs.replace(settings, api_key=None)  # the children get these
         self._shares = not settings.no_standby
         self.keeper: Keeper | None = None
         self.worker: Worker | None = None

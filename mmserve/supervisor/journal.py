@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from mmserve.errors import RequestError
 from mmserve.intake.draft import Order
+from mmserve.intake.quota import Origin
 from mmserve.intake.tokenizer import Tokenizer
 from mmserve.ipc.messages import Score, Submit, Token, TopLogprobs
 from mmserve.supervisor.text import TextStream
@@ -30,6 +31,7 @@ class Generation:
         self.top: list[TopLogprobs] = []
         self.scores: dict[int, Score] = {}
         self.cached_tokens = 0
+        self.origin, self.first_token_at = call.origin, 0.0
         self.finish: Finish | None = None
         self.deaths: set[int] = set()
         """The worker deaths that it was present at, and that nobody has been convicted of."""
@@ -82,7 +84,8 @@ class Generation:
 class Call:
     """The generations that one client waits for. A slow client gets fewer, larger updates."""
 
-    def __init__(self) -> None:
+    def __init__(self, origin: Origin) -> None:
+        self.origin = origin
         self.generations: list[Generation] = []
         self._changed: dict[Generation, None] = {}
         self._event = asyncio.Event()

@@ -10,6 +10,7 @@ from mmserve.errors import Convicted, RequestError, Unavailable
 from mmserve.intake.decoders import Undecodable
 from mmserve.intake.draft import Order
 from mmserve.intake.pictures import Pictures
+from mmserve.intake.quota import Origin
 from mmserve.intake.tokenizer import Tokenizer
 from mmserve.ipc.messages import (
     Abort,
@@ -26,6 +27,7 @@ from mmserve.ipc.messages import (
 from mmserve.supervisor.blame import MAX_UNEXPLAINED_DEATHS, Verdict, close_case, judge
 from mmserve.supervisor.handles import Death, Worker
 from mmserve.supervisor.journal import Call, Finish, Generation
+from mmserve.supervisor.metrics import Metrics
 from mmserve.supervisor.quarantine import Quarantine
 from mmserve_vision.layout import Size
 
@@ -44,6 +46,7 @@ class Supervisor:
         self.has_served = asyncio.Event()
         self.load = Load()
         self.steps = 0
+        self.metrics = Metrics()
         self._live: dict[int, Generation] = {}
         self._users_of: dict[bytes, dict[Generation, None]] = {}  # by an image's digest
         self._sent_adapters: set[bytes] = set()
@@ -52,14 +55,18 @@ class Supervisor:
         self._deliveries: set[asyncio.Task[None]] = set()
         self._inquest: asyncio.TimerHandle | None = None
 
-    def start(self, orders: list[Order]) -> Call:
+    @property
+    def live(self) -> Iterable[Generation]:
+        return self._live.values()
+
+    def start(self, orders: list[Order], origin: Origin | None = None) -> Call:
         for order in orders:
             if order in self.quarantine:
                 raise Convicted(
                     f"request {order.name} is the same as one that crashed the engine, "
                     "and is refused for now"
                 )
-        call = Call()
+        call = Call(origin or Origin())
         for index, order in enumerate(orders):
             generation = Generation(next(self._ids), index, order, call, self._tokenizer)
             call.generations.append(generation)
@@ -97,6 +104,7 @@ class Supervisor:
 
     def _forget(self, generation: Generation, tell_worker: bool) -> None:
         del self._live[generation.id]
+        self.metrics.on_finish(generation)
         close_case(generation, self._live.values())
         for digest in generation.order.pictures:
             del self._users_of[digest][generation]
@@ -117,6 +125,7 @@ class Supervisor:
             self._convict(accused)
         self.worker, self.plan, self._verdict = worker, plan, Verdict()
         self._sent_adapters.clear()
+        self.metrics.on_active(len(self._live))
         for generation in list(self._live.values()):
             self._submit(worker, generation)
         self.has_served.set()
@@ -137,6 +146,7 @@ class Supervisor:
 
     def on_death(self, death: Death) -> None:
         self.worker, self.load = None, Load()
+        self.metrics.on_death()
         self._verdict, self._cause = judge(death, self._live), death.cause
         if not self._verdict.accused:
             names = [suspect.order.name for suspect in self._verdict.suspects]
@@ -150,11 +160,14 @@ class Supervisor:
 
     def _record(self, progress: Progress) -> None:
         self.load, self.steps = progress.load, self.steps + 1
+        self.metrics.on_step(progress)
         for score in progress.scores:
             if generation := self._live.get(score.request):
                 generation.scores[score.position] = score
         for token in progress.tokens:
             if generation := self._live.get(token.request):
+                if not generation.first_token_at:
+                    self.metrics.on_first_token(generation, token)
                 generation.add(token)
                 if generation.finish:
                     self._forget(generation, tell_worker=not token.finish)
@@ -163,6 +176,7 @@ class Supervisor:
                 error: RequestError = Unavailable(failure.cause)
                 if failure.convicted:
                     self._close_inquest()
+                    self.metrics.convictions.inc()
                     error = Convicted(
                         f"this request fails even when it runs alone: {failure.cause}"
                     )
@@ -180,13 +194,15 @@ class Supervisor:
 
     def _convict(self, culprit: Generation) -> None:
         error = Convicted(f"this request crashed the engine twice, once alone: {self._cause}")
-        log.error("Request %r is quarantined: %s", culprit.order.name, error)
+        log.error("Request %r is quarantined: %s", culprit.order.name, _traced(error, culprit))
+        self.metrics.convictions.inc()
         self.quarantine.add(culprit.order)
         fingerprint = culprit.order.fingerprint
         self.fail((g for g in self._live.values() if g.order.fingerprint == fingerprint), error)
 
     def _fail_and_log(self, generation: Generation, error: RequestError) -> None:
-        log.error("Request %r failed with %d: %s", generation.order.name, error.status, error)
+        cause = _traced(error, generation)
+        log.error("Request %r failed with %d: %s", generation.order.name, error.status, cause)
         self.fail([generation], error)
 
     async def _deliver(self, digest: bytes) -> None:
@@ -206,3 +222,8 @@ class Supervisor:
         # The same bytes have been decoded before, so the fault is not theirs.
         failure = Unavailable(f"an image could not be decoded again: {cause}")
         self.fail(self._users_of.get(digest, ()), failure)
+
+
+def _traced(error: RequestError, generation: Generation) -> str:
+    id = generation.origin.request_id
+    return f"{error} (x-request-id {id})" if id else str(error)

@@ -2,7 +2,7 @@ import openai
 import pytest
 from tokenizers import Tokenizer
 
-from tests.api.traffic import POISON_ID, STRICT_LIMITS, Bystander, serve_tiny
+from tests.api.traffic import KEY, ORIGIN, POISON_ID, STRICT_LIMITS, Bystander, serve_tiny
 from tests.checkpoints import Oracle
 
 
@@ -39,6 +39,15 @@ def strict(model):
     """Its limits are low, and the text POISON makes it fail."""
     limits = (f"--{flag}={value}" for flag, value in STRICT_LIMITS.items())
     yield from _unharmed(model, *limits, f"--inject-fault=nan:{POISON_ID}")
+
+
+@pytest.fixture(scope="package")
+def guarded(model):
+    """It has an API key, and lets one origin in."""
+    flags = ["--max-total-tokens=4096", f"--allowed-origins={ORIGIN}"]
+    with serve_tiny(model, *flags, api_key=KEY) as server:
+        yield server
+        assert "Traceback" not in server.log
 
 
 @pytest.fixture

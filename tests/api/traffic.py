@@ -14,6 +14,7 @@ from tests.servers import data_url, generate_body, serve
 
 CHAT = "/v1/chat/completions"
 IMAGE = data_url(picture(90, 60))
+KEY, ORIGIN = "open-sesame-7f3a", "https://app.example.test"
 POISON = "~"
 POISON_ID = ord(POISON) - ord("!")
 NO_POISON = {"logit_bias": {str(POISON_ID): -100}}
@@ -38,10 +39,10 @@ STRICT_LIMITS = {
 }
 
 
-def serve_tiny(model, *flags):
+def serve_tiny(model, *flags, **options):
     """A second thread would only spin, on a core that the front and the tests need."""
     flags = ("--served-model-name=tiny", "--image-decoders=2", "--watchdog-timeout=600", *flags)
-    return serve(model, *flags, env=os.environ | {"OMP_NUM_THREADS": "1"})
+    return serve(model, *flags, env=os.environ | {"OMP_NUM_THREADS": "1"}, **options)
 
 
 def image_part(url=IMAGE, **options):

@@ -74,6 +74,6 @@ def test_an_install_serves_an_image(requirement, source, server, checkpoint, tmp
 
     sample = packages / "mmserve" / "demo" / "samples" / HOUSE.name
     assert not sample.is_symlink()
-    flags = ["--model", checkpoint("llava"), "--device=cpu", "--max-tokens=12"]
+    flags = ["--model", checkpoint("llava"), "--device=cpu", "--max-tokens=12", "--api-key=a"]
     shown = call(home / "bin" / "mmserve", "ask", sample, "What?", *flags, cwd=tmp_path)
     assert shown.strip() == printable(plain_answer(server, [HOUSE], "What?", 12)).strip()
