@@ -14,6 +14,8 @@ from mmserve.api.completions import Completion, CompletionRequest
 from mmserve.api.control import AbortRequest, control_routes
 from mmserve.api.exchange import Exchange
 from mmserve.api.generate import Generate, GenerateRequest
+from mmserve.api.metrics import metrics_routes
+from mmserve.api.middleware import add_middleware
 from mmserve.api.openapi import describe, takes
 from mmserve.api.responses import NO_STATE, ResponseRequest, Responses
 from mmserve.api.status import status_routes
@@ -64,6 +66,8 @@ def build_app(service: Service) -> FastAPI:
         response.headers.update(failure.headers or {})
         return response
 
+    add_middleware(app, service)
+    app.include_router(metrics_routes(service))
     app.include_router(status_routes(service))
     app.include_router(adapter_routes(service))
     app.include_router(token_routes(service))

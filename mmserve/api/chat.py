@@ -125,7 +125,7 @@ class ChatCompletion:
             message = {"role": "assistant", "content": generation.text}
             written.append(await self._choice(generation, 0) | {"message": message})
         usage = choices.usage(generations, self._body.n)
-        content = {"object": "chat.completion", "choices": written, "usage": usage}
+        content: dict[str, Any] = {"object": "chat.completion", "choices": written, "usage": usage}
         if (top := self._body.prompt_logprobs) is not None:
             content["prompt_logprobs"] = await choices.prompt_logprobs(self._tokenizer, first, top)
         return self._header | content | self._prompt_ids(first)

@@ -7,6 +7,7 @@ from pydantic import BeforeValidator
 from mmserve.api.body import refuse_unsupported, validate
 from mmserve.errors import InvalidRequest
 from mmserve.intake.draft import (
+    CacheSalt,
     Count,
     Draft,
     FieldNames,
@@ -23,7 +24,6 @@ _UNSUPPORTED = (
     *("guided_grammar", "json_schema", "regex", "ebnf", "structural_tag", "stop_regex"),
     *("bad_words", "allowed_token_ids", "logits_processors", "custom_logit_processor"),
     *("use_beam_search", "truncate_prompt_tokens", "mm_processor_kwargs"),
-    "cache_salt",
 )
 
 
@@ -53,6 +53,7 @@ class ResponseFormat(Schema):
 class Options(SamplingFields):
     model: str | None = None
     lora_path: str | None = None
+    cache_salt: CacheSalt | None = None
     min_tokens: Count = 0
     seed: Seed | None = None
     stream: bool = False
@@ -66,6 +67,7 @@ class Options(SamplingFields):
         return Draft(
             fields=fields._replace(adapter="lora_path" if self.lora_path else "model"),
             adapter=adapter,
+            cache_salt=self.cache_salt,
             sampling=self,
             min_tokens=self.min_tokens,
             seed=None if self.seed == -1 else self.seed,

@@ -106,7 +106,7 @@ class Responses:
         self._body = body = read_options(ResponseRequest, service, data, _UNSUPPORTED)
         self._tokenizer, adapter = service.checkpoint.tokenizer, body.adapter(service)
         name, self._item_id = f"resp_{uuid.uuid4().hex}", f"msg_{uuid.uuid4().hex}"
-        self._header = {
+        self._header: dict[str, Any] = {
             "id": name,
             "object": "response",
             "created_at": int(time.time()),

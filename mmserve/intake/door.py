@@ -55,7 +55,7 @@ class Door:
         lease.take(requests=max(0, answers - 1))  # the call has counted as one since it arrived
         # Drawn first, so that the seeds do not depend on which image is decoded sooner.
         seeds = [self._seeds.getrandbits(64) if d.seed is None else d.seed for d in drafts]
-        media = MediaReader(self._pictures.decoders.size)
+        media = self._media()
         admit = partial(self._admit, lease=lease, media=media, cache_tokens=cache_tokens)
         orders = await _in_parallel(
             partial(admit, d, s) for d, s in zip(drafts, seeds, strict=True)
@@ -68,7 +68,7 @@ class Door:
             encode = partial(self._prompts.encode_raw, draft, text)
             return await _run(len(text) <= _INLINE_PROMPT, encode)
         self._check_limits(draft)
-        prompt, _ = await self._build(draft, lease, MediaReader(self._pictures.decoders.size))
+        prompt, _ = await self._build(draft, b"", lease, self._media())
         return self._prompts.visible_ids(prompt.ids)
 
     async def _admit(
@@ -78,7 +78,8 @@ class Door:
         adapter = None
         if draft.adapter is not None:
             adapter = self._adapters.hold(draft.adapter, draft.fields.adapter, lease)
-        prompt, loaded = await self._build(draft, lease, media)
+        salt = sha256(f"salt {draft.cache_salt}".encode()).digest() if draft.cache_salt else b""
+        prompt, loaded = await self._build(draft, salt, lease, media)
         layouts = [layout for _, layout in loaded]
         max_tokens = self._fit(draft, prompt, layouts, cache_tokens)
 
@@ -93,6 +94,7 @@ class Door:
             sampling=sampling,
             images=tuple(map(Image, digests, layouts, prompt.spans)),
             adapter=adapter.packed.digest if adapter else b"",
+            salt=salt,
             top_logprobs=draft.top_logprobs,
             score_from=draft.score_from if scored else None,
         )
@@ -110,16 +112,19 @@ class Door:
         return orders
 
     async def _build(
-        self, draft: Draft, lease: Lease, media: MediaReader
+        self, draft: Draft, salt: bytes, lease: Lease, media: MediaReader
     ) -> tuple[Prompt, list[tuple[Picture, Layout]]]:
         is_short = not is_longer(draft.prompt, _INLINE_PROMPT)
         prepared = await _run(is_short, partial(self._prompts.prepare, draft))
         loaded = await _in_parallel(
-            partial(self._load, image, draft.name, lease, media) for image in draft.images
+            partial(self._load, image, draft.name, salt, lease, media) for image in draft.images
         )
         layouts = [layout for _, layout in loaded]
         prompt = await _run(is_short, partial(self._prompts.build, draft, prepared, layouts))
         return prompt, loaded
+
+    def _media(self) -> MediaReader:
+        return MediaReader(self._pictures.decoders.size)
 
     def _check_limits(self, draft: Draft) -> None:
         settings, prefix, stops = self._settings, draft.fields.sampling_prefix, _stops(draft)
@@ -170,10 +175,12 @@ class Door:
         return id
 
     async def _load(
-        self, image: ImageInput, name: str, lease: Lease, media: MediaReader
+        self, image: ImageInput, name: str, salt: bytes, lease: Lease, media: MediaReader
     ) -> tuple[Picture, Layout]:
         assert self._spec.vision
-        picture = self._pictures.hold(*await media.read(image))
+        content_hash, data = await media.read(image)
+        # Salted from here on: even a skipped decoding would tell that someone sent this image.
+        picture = self._pictures.hold(content_hash + salt, data)
         lease.callback(self._pictures.release, picture)
         try:
             async with media.decoding:
