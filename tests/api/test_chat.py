@@ -204,9 +204,9 @@ def test_a_wrong_route_or_method_gets_an_error_of_the_usual_form(server):
 @pytest.mark.parametrize(("language", "program"), [("python", sys.executable), ("sh", "sh")])
 def test_the_manuals_examples_run(server, language, program):
     root = Path(__file__).parents[2]
-    (example,) = re.findall(rf"```{language}\n(.*?)```", (root / "docs/api.md").read_text(), re.S)
-    example = example.replace("http://127.0.0.1:30000", server.url)
+    examples = re.findall(rf"```{language}\n(.*?)```", (root / "docs/api.md").read_text(), re.S)
+    script = "\n".join(examples).replace("http://127.0.0.1:30000", server.url)
     output = subprocess.check_output(
-        [program, "-c", example], cwd=root, env=os.environ | {"no_proxy": "*"}
+        [program, "-c", script], cwd=root, env=os.environ | {"no_proxy": "*"}
     )
     assert output and b'"error"' not in output

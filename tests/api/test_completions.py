@@ -17,6 +17,8 @@ from tests.checkpoints import CONTEXT, picture
 
 PATH = "/v1/completions"
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # the SDK's view
+
 
 def complete(client, prompt="Hello", extra=None, **fields):
     fields = {"model": "tiny", "temperature": 0, "max_tokens": 8} | fields
