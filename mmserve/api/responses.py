@@ -154,7 +154,7 @@ class Responses:
         return b""
 
     def _opening_events(self) -> bytes:
-        response = self._header | {"status": "in_progress", "output": [], "usage": None}
+        response = {**self._header, "status": "in_progress", "output": [], "usage": None}
         item = self._message("in_progress", [])
         return (
             self._event("created", response=response)

@@ -109,6 +109,8 @@ def test_requests_generated_from_the_openapi_schema(server, mode):
         @given(operation.as_strategy(mode))
         @settings(max_examples=30, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
         def call(case):
+            if case.path == "/v1/responses" and isinstance(case.body, dict):
+                case.body.setdefault("max_output_tokens", 2)  # or each would fill the context
             case.call_and_validate(server.url, checks=checks, timeout=120)
 
         call()
