@@ -54,6 +54,8 @@ class Request(Struct, frozen=True, kw_only=True):
     images: tuple[Image, ...] = ()
     adapter: bytes = b""
     """The digest of its content, if there is one."""
+    has_grammar: bool = False
+    """Then each draw waits for a `Mask`."""
     top_logprobs: int = 0
     score_from: int | None = None
     """The first prompt position whose logprob is wanted; at least 1."""

@@ -11,6 +11,7 @@ from mmserve.intake.checkpoint import Checkpoint
 from mmserve.intake.decoders import DecoderPool
 from mmserve.intake.door import Door
 from mmserve.intake.draft import Draft
+from mmserve.intake.grammars import Grammars
 from mmserve.intake.pictures import Pictures
 from mmserve.intake.quota import Lease, Quota
 from mmserve.settings import Settings
@@ -35,16 +36,18 @@ class Service:
         self.decoders, self.quota = DecoderPool(settings), Quota(settings)
         pictures = Pictures(self.decoders)
         self.adapters = Adapters(settings, checkpoint.spec)
+        self.grammars = Grammars(settings, checkpoint.tokenizer, checkpoint.spec.decoder.vocab_size)
         self._door = Door(
             settings,
             checkpoint.spec,
             checkpoint.prompts,
             pictures,
             self.adapters,
+            self.grammars,
             checkpoint.eos_ids,
         )
         quarantine = Quarantine(settings.quarantine_seconds)
-        self.supervisor = Supervisor(checkpoint.tokenizer, pictures, quarantine)
+        self.supervisor = Supervisor(checkpoint.tokenizer, pictures, quarantine, self.grammars)
         self._names: set[str] = set()
         self._draining = False
         self._ended: RequestError | None = None
@@ -73,6 +76,7 @@ class Service:
             self._ended = Unavailable(reason)
             self.supervisor.fail_all(self._ended)
             await self.decoders.close()
+            await self.grammars.close()
 
     async def drain(self) -> None:
         """Refuses new calls, and waits a while for those that are running."""

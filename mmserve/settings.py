@@ -107,6 +107,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_queued_requests: Annotated[int, _flag("live requests, running ones included", ge=1)] = 8192
     max_queued_bytes: Annotated[int, _flag("the memory that live requests hold", ge=1)] = 4096 * MIB
     image_timeout: Annotated[float, _flag("seconds to decode one image", gt=0)] = 30
+    max_grammar_bytes: Annotated[int, _flag("the size of a schema or grammar", ge=1)] = MIB
+    grammar_timeout: Annotated[float, _flag("seconds for a grammar to allow one token", gt=0)] = 10
     client_timeout: Annotated[
         float, _flag("seconds for which a client may stall while it sends or reads", gt=0)
     ] = 60

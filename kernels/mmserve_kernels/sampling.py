@@ -9,11 +9,11 @@ seed, output index and token id, so a replayed or re-batched request draws the s
 from torch import Tensor
 
 from mmserve_kernels.fallback import kernel_or_twin
-from mmserve_kernels.sampling_row import ROW_WORDS, pack_row
+from mmserve_kernels.sampling_row import NO_MASK, ROW_WORDS, pack_row
 from mmserve_kernels.sampling_triton import sample_triton
 from mmserve_kernels.sampling_twin import sample_torch
 
-__all__ = ["ROW_WORDS", "pack_row", "sample", "sample_torch", "sample_triton"]
+__all__ = ["NO_MASK", "ROW_WORDS", "pack_row", "sample", "sample_torch", "sample_triton"]
 
 
 def sample(
@@ -29,7 +29,8 @@ def sample(
 
     logits: [S, V] floats.
     rows: int32 [S, ROW_WORDS], contiguous, from `pack_row`. A row of zeros is valid padding.
-    heap: int32 [N], holding each row's (token id, fp32 bits of a bias) pairs, ids distinct.
+    heap: int32 [N], holding each row's (token id, fp32 bits of a bias) pairs, ids distinct, and its
+        mask if it has one: a bit for each token, set if it may be drawn. At least one must be.
     history: int32 [R, V], twice the times a token was output, plus one if it is in the prompt.
         It is read and updated only for rows with a penalty.
     has_token: bool [V], False for spare embedding rows, which are never drawn.

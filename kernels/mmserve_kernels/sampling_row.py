@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 ROW_WORDS = 16
+NO_MASK = 0  # so that a row of zeros has none; a mask never comes first in the heap
 
-_LAYOUT = struct.Struct("<iiQiiiffffff12x")
+_LAYOUT = struct.Struct("<iiQiiiffffffi8x")
 _GREEDY_BELOW = 1e-6
 _INT32_MAX = 2**31 - 1
 # A factor and its inverse must both be ordinary fp32 numbers.
@@ -28,6 +29,7 @@ class SamplingRow(NamedTuple):
     repetition_penalty: float
     frequency_penalty: float
     presence_penalty: float
+    mask_start: int
 
     @property
     def has_penalty(self) -> bool:
@@ -52,6 +54,7 @@ def pack_row(
     presence_penalty: float,
     bias_start: int,
     bias_count: int,
+    mask_start: int = NO_MASK,
 ) -> bytes:
     """Pack the parameters for one draw.
 
@@ -71,6 +74,7 @@ def pack_row(
         repetition_penalty and min(max(repetition_penalty, _MIN_FACTOR), _MAX_FACTOR),
         frequency_penalty,
         presence_penalty,
+        mask_start,
     )
 
 

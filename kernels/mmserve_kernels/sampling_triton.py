@@ -25,6 +25,7 @@ _ROW_WORDS = tl.constexpr(ROW_WORDS)
 _ROW, _OUTPUT_INDEX, _SEED_LOW, _SEED_HIGH, _BIAS_START, _BIAS_COUNT = map(tl.constexpr, range(6))
 _TOP_K, _TOP_P, _MIN_P, _TEMPERATURE = map(tl.constexpr, range(6, 10))
 _REPETITION, _FREQUENCY, _PRESENCE = map(tl.constexpr, range(10, 13))
+_MASK_START = tl.constexpr(13)
 
 # A chunk's summary. Sums and keys are relative to the chunk's own maximum, so none overflows.
 _SUMMARY_WORDS = tl.constexpr(6)
@@ -91,7 +92,13 @@ def _summarise_chunks(
             history += tl.load(params + _ROW).to(tl.int64) * history_stride
             scores = _penalise(params, scores, tl.load(history + tokens, mask=inside, other=0))
         drawable = tl.load(has_token + tokens, mask=inside, other=0)
-        # Masked tokens stay above spare ids, so that masking everything still gives a real token.
+        mask_start = tl.load(params + _MASK_START)
+        if mask_start > 0:
+            words = tl.load(heap + mask_start + (tokens >> 5), mask=inside, other=0)
+            drawable = tl.where(
+                (words >> (tokens & 31)) & 1 != 0, drawable, tl.zeros_like(drawable)
+            )
+        # A bias of -inf stays above ids that cannot be drawn, so there is always a real token.
         scores = tl.where(drawable, tl.clamp(scores, -_FLOAT_MAX, _FLOAT_MAX), float("-inf"))
 
         temperature = _load_float(params + _TEMPERATURE)

@@ -56,8 +56,13 @@ def _scores(
         penalised -= params.frequency_penalty * times_output
         penalised -= params.presence_penalty * (times_output > 0)
         scores[seen] = penalised
-    # Masked tokens stay above spare ids, so that masking everything still gives a real token.
-    return scores.clamp_(-_FLOAT_MAX, _FLOAT_MAX).index_fill_(0, spare_ids, -math.inf)
+    # A bias of -inf stays above ids that cannot be drawn, so there is always a real token.
+    scores.clamp_(-_FLOAT_MAX, _FLOAT_MAX).index_fill_(0, spare_ids, -math.inf)
+    if params.mask_start:
+        words = heap[params.mask_start : params.mask_start + -(-len(scores) // 32), None]
+        bits = words >> torch.arange(32, dtype=words.dtype, device=words.device) & 1
+        scores.masked_fill_(bits.flatten()[: len(scores)] == 0, -math.inf)
+    return scores
 
 
 def _draw(scores: Tensor, params: SamplingRow) -> int:

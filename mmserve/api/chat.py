@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from mmserve.api import wire
 from mmserve.api.body import refuse_unsupported, validate
+from mmserve.api.constraints import GrammarFields, ResponseFormat, StructuredOutputs, one_constraint
 from mmserve.errors import InvalidRequest
 from mmserve.intake.draft import (
     Chat,
@@ -29,8 +30,8 @@ from mmserve.supervisor.journal import Generation
 
 _MAX_PARTS = 32768
 _UNSUPPORTED = (
-    *("tools", "functions", "audio", "web_search_options", "structured_outputs", "guided_json"),
-    *("guided_regex", "guided_choice", "guided_grammar", "regex", "ebnf", "bad_words"),
+    *("tools", "functions", "audio", "web_search_options", "guided_json"),
+    *("guided_regex", "guided_choice", "guided_grammar", "bad_words"),
     *("allowed_token_ids", "prompt_logprobs", "chat_template", "chat_template_kwargs", "echo"),
     *("continue_final_message", "mm_processor_kwargs", "cache_salt", "use_beam_search"),
     *("truncate_prompt_tokens", "return_token_ids", "custom_logit_processor"),
@@ -73,10 +74,6 @@ class StreamOptions(Schema):
     continuous_usage_stats: bool = False
 
 
-class ResponseFormat(Schema):
-    type: Literal["text"]
-
-
 def _few_parts(messages: Any) -> Any:
     """Counted first, since a million would take seconds to validate."""
     if isinstance(messages, list):
@@ -87,7 +84,7 @@ def _few_parts(messages: Any) -> Any:
     return messages
 
 
-class ChatRequest(SamplingFields):
+class ChatRequest(SamplingFields, GrammarFields):
     model: str | None = None
     lora_path: str | None = None
     messages: Annotated[ListOf[ChatMessage], Field(min_length=1), BeforeValidator(_few_parts)]
@@ -102,7 +99,8 @@ class ChatRequest(SamplingFields):
     include_stop_str_in_output: bool = False
     no_stop_trim: bool = False
     add_generation_prompt: bool = True
-    response_format: ResponseFormat | None = None
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    structured_outputs: StructuredOutputs = StructuredOutputs()
     tool_choice: Literal["none", "auto"] = "none"
 
 
@@ -212,6 +210,13 @@ def _draft(name: str, body: ChatRequest, adapter: str | None) -> Draft:
         prompt=Chat(turns, body.add_generation_prompt),
         images=images,
         adapter=adapter,
+        constraint=one_constraint(
+            [
+                body.response_format.option("response_format"),
+                *body.structured_outputs.options("structured_outputs"),
+                *body.grammar_options(),
+            ]
+        ),
         sampling=body,
         max_tokens=body.max_tokens if legacy else body.max_completion_tokens,
         min_tokens=body.min_tokens,

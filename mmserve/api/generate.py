@@ -10,6 +10,7 @@ from pydantic import ConfigDict, Field
 
 from mmserve.api import wire
 from mmserve.api.body import refuse_unsupported, validate
+from mmserve.api.constraints import GrammarFields, one_constraint
 from mmserve.errors import InvalidRequest, OverLimit
 from mmserve.intake.draft import (
     Count,
@@ -37,7 +38,7 @@ _UNSUPPORTED = (
     "return_prompt_token_ids",
 )
 _UNSUPPORTED_SAMPLING = (
-    *("regex", "json_schema", "ebnf", "structural_tag", "stop_regex", "custom_params", "choice"),
+    *("structural_tag", "stop_regex", "custom_params", "choice"),
     *("beam_width", "use_remaining_context", "watermark"),
 )
 
@@ -46,7 +47,7 @@ Name = Annotated[str, Field(min_length=1, max_length=256)]
 Position = Annotated[int, Field(ge=-1, lt=2**31)]
 
 
-class SamplingParams(SamplingFields):
+class SamplingParams(SamplingFields, GrammarFields):
     model_config = ConfigDict(extra="forbid")
 
     max_new_tokens: Count | None = None
@@ -162,6 +163,7 @@ class Generate:
             prompt=prompt,
             images=images,
             adapter=self._adapters[row] or None,
+            constraint=one_constraint(params.grammar_options(prefix)),
             sampling=params,
             max_tokens=params.max_new_tokens,
             default_max_tokens=_DEFAULT_MAX_NEW_TOKENS,

@@ -115,6 +115,7 @@ def _server_info(service: Service) -> dict[str, Any]:
         "standby_pids": [standby.pid] if standby and standby.is_warm else [],
         "keeper_pids": [crew.keeper.pid] if crew.keeper else [],
         "decoder_pids": service.decoders.pids,
+        "grammar_pids": service.grammars.pids,
         "engine_restarts": crew.restarts,
         "live_requests": service.quota.requests,
         "live_request_bytes": service.quota.bytes,

@@ -16,6 +16,7 @@ from mmserve.engine.sequence import Sequence
 from mmserve.ipc.messages import (
     Failure,
     Load,
+    Mask,
     Message,
     NeedPixels,
     Progress,
@@ -71,6 +72,10 @@ class Engine:
     def abort(self, id: int) -> None:
         if (sequence := self._sequences.pop(id, None)) and not self.adapters.remove(sequence):
             self._scheduler.remove(sequence)
+
+    def set_mask(self, mask: Mask) -> None:
+        if sequence := self._sequences.get(mask.id):
+            sequence.mask = mask
 
     def turn(self) -> bool:
         """Does one step's work. False if there is none until a message arrives."""

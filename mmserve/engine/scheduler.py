@@ -233,6 +233,8 @@ class Scheduler:
                 break
             if sequence in prefilling:
                 self._add_prefill(plan, sequence, budget)
+            elif sequence.has_grammar and not sequence.has_next_mask:
+                continue
             elif (end := sequence.known) < sequence.final_length:
                 # Nearly every chunk is a stream's, whose gap is one token.
                 chunks.append(Chunk(sequence, sequence.attempt, end - 1, end, True, end))
@@ -244,6 +246,8 @@ class Scheduler:
         start, end = sequence.computed, sequence.known
         if sequence.trial and end > sequence.prompt_length:
             end -= 1  # a suspect that was decoding must go through the decode kernels again
+        elif sequence.has_grammar and not sequence.has_next_mask:
+            end -= 1
         end = min(end, start + budget - plan.cost, start + self.capacity.chunk_tokens)
         end, through = self._add_images(plan, sequence, end, budget)
         if end == start and not through:

@@ -5,6 +5,7 @@ from hashlib import sha256
 
 from mmserve.engine.features import Features
 from mmserve.engine.pages import PAGE_SIZE
+from mmserve.ipc.messages import Mask
 from mmserve.request import Request
 
 SCRATCH_ROW = 0
@@ -34,6 +35,8 @@ class Sequence:
         self.published_pages = 0
         self.features: dict[int, Features] = {}
         """What it holds, by the image's index."""
+        self.has_grammar = request.has_grammar
+        self.mask: Mask | None = None
         self.history_is_set = False
         self.attempt = 0
         """Rises when it gives up its pages, which voids its part in any step in flight."""
@@ -45,6 +48,10 @@ class Sequence:
         self.cold = False
         """It produced a NaN once, so it neither reads nor feeds the prefix cache."""
         self._page_keys: list[bytes] = []
+
+    @property
+    def has_next_mask(self) -> bool:
+        return bool(self.mask and self.mask.output_index == self.known - self.prompt_length)
 
     @property
     def reusable_pages(self) -> int:

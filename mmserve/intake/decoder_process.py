@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from mmserve.allocator import reuse_freed_memory
 from mmserve.faults import fail_on_host, parse_faults
-from mmserve.ipc.channel import Channel, close_all
+from mmserve.ipc.channel import Channel, take_file
 from mmserve_vision.decode import BadImage, decode, prepare_process, write_pixels
 from mmserve_vision.layout import Size
 
@@ -42,9 +42,9 @@ def main(sock: socket.socket) -> None:
         if 0 < spare_bytes <= _MOST_SPARE_BYTES:
             os.posix_fallocate(pixels, 0, spare_bytes)
         job, (file,) = channel.receive()
-        result = _do(job, os.pread(file, os.fstat(file).st_size, 0), pixels)
+        result = _do(job, take_file(file), pixels)
         channel.send(result, [] if result.refusal else [pixels])
-        close_all([file, pixels])
+        os.close(pixels)
         spare_bytes = 3 * result.size[0] * result.size[1]
 
 

@@ -11,10 +11,11 @@ import msgspec
 
 from mmserve.errors import InvalidRequest, OverLimit
 from mmserve.intake.adapters import Adapters
-from mmserve.intake.decoders import Undecodable
 from mmserve.intake.draft import Draft, ImageInput, Order, TextRules
+from mmserve.intake.grammars import Grammar, Grammars
 from mmserve.intake.media import MediaReader
 from mmserve.intake.pictures import Picture, Pictures
+from mmserve.intake.pool import BadInput
 from mmserve.intake.prompt import Prompt, PromptBuilder, is_longer, out_of_range
 from mmserve.intake.quota import Lease
 from mmserve.models.spec import ModelSpec
@@ -39,10 +40,12 @@ class Door:
         prompts: PromptBuilder,
         pictures: Pictures,
         adapters: Adapters,
+        grammars: Grammars,
         eos_ids: frozenset[int],
     ) -> None:
         self._settings, self._spec, self._eos_ids = settings, spec, eos_ids
         self._prompts, self._pictures, self._adapters = prompts, pictures, adapters
+        self._grammars = grammars
         self._seeds = random.Random(settings.random_seed)
 
     async def admit(self, drafts: list[Draft], lease: Lease, cache_tokens: int) -> list[Order]:
@@ -60,7 +63,35 @@ class Door:
         orders = await _in_parallel(
             partial(admit, d, s) for d, s in zip(drafts, seeds, strict=True)
         )
+        masks: dict[Grammar, bytes] = {}
+        for draft, choices in zip(drafts, orders, strict=True):
+            await self._constrain(draft, choices, masks, lease)
         return [order for choices in orders for order in choices]
+
+    async def _constrain(
+        self, draft: Draft, orders: list[Order], masks: dict[Grammar, bytes], lease: Lease
+    ) -> None:
+        """Compiles a call's grammars one at a time, so that it cannot occupy every matcher."""
+        if not draft.constraint:
+            return
+        field, grammar = draft.constraint
+        if len(grammar.text) > self._settings.max_grammar_bytes:
+            raise OverLimit(
+                field, f"{len(grammar.text)} bytes", self._settings, "max_grammar_bytes"
+            )
+        if draft.sampling.ignore_eos or draft.min_tokens:
+            option = f"ignore_eos or {draft.fields.min_tokens}"
+            raise InvalidRequest(
+                field, f"decides where the answer ends, so it cannot have {option}"
+            )
+        if grammar not in masks:
+            try:
+                masks[grammar] = await self._grammars.allowed_tokens(grammar, draft.name, None, [])
+            except BadInput as error:
+                raise InvalidRequest(field, str(error)) from None
+        lease.take(size=len(orders) * len(masks[grammar]))
+        for order in orders:
+            order.grammar, order.first_mask = grammar, masks[grammar]
 
     async def _admit(
         self, draft: Draft, seed: int, lease: Lease, media: MediaReader, cache_tokens: int
@@ -89,6 +120,7 @@ class Door:
             sampling=sampling,
             images=tuple(map(Image, digests, layouts, prompt.spans)),
             adapter=adapter.packed.digest if adapter else b"",
+            has_grammar=bool(draft.constraint),
             top_logprobs=draft.top_logprobs,
             score_from=draft.score_from if scored else None,
         )
@@ -163,7 +195,7 @@ class Door:
             async with media.decoding:
                 size = await self._pictures.measure(picture, name)
             return picture, self._spec.vision.layout(size, image.detail)
-        except (Undecodable, ValueError) as error:
+        except (BadInput, ValueError) as error:
             error.__traceback__ = None  # it is in a cycle with the decoder's job, and holds images
             raise InvalidRequest(image.field, str(error)) from None
 

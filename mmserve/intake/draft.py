@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypeVar
 import msgspec
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from mmserve.intake.grammars import Grammar
 from mmserve.request import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, Request
 from mmserve_vision.layout import Detail
 
@@ -89,6 +90,11 @@ class ImageInput(NamedTuple):
     detail: Detail = "auto"
 
 
+class Constraint(NamedTuple):
+    field: str
+    grammar: Grammar
+
+
 class Turn(NamedTuple):
     role: str
     parts: list[str | None]
@@ -120,6 +126,7 @@ class Draft:
     prompt: str | list[int] | Chat
     images: list[ImageInput] = field(default_factory=list)
     adapter: str | None = None
+    constraint: Constraint | None = None
     sampling: SamplingFields
     max_tokens: int | None
     """None is as many as fit."""
@@ -148,6 +155,8 @@ class Order:
     """By the digests in the request."""
     client_seed: int | None
     adapter: "Adapter | None" = None
+    grammar: Grammar | None = None
+    first_mask: bytes = b""
 
     @cached_property
     def fingerprint(self) -> bytes:
@@ -155,5 +164,5 @@ class Order:
         biases = sorted(self.request.sampling.logit_bias.items())  # msgspec orders only str keys
         sampling = msgspec.structs.replace(self.request.sampling, seed=0, logit_bias={})
         request = msgspec.structs.replace(self.request, sampling=sampling)
-        content = (request, biases, self.text_rules, self.client_seed)
+        content = (request, biases, self.text_rules, self.client_seed, self.grammar)
         return sha256(msgspec.msgpack.encode(content, order="deterministic")).digest()

@@ -34,6 +34,13 @@ def close_all(descriptors: Sequence[int]) -> None:
         os.close(descriptor)
 
 
+def take_file(descriptor: int) -> bytes:
+    """All that a memfd holds. The descriptor is closed."""
+    with os.fdopen(descriptor, "rb") as file:
+        file.seek(0)
+        return file.read()
+
+
 class _Reader:
     def __init__(self, sock: socket.socket, incoming: Any) -> None:
         self._socket = sock

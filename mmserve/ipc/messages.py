@@ -107,6 +107,14 @@ class Abort(Message):
     id: int
 
 
+class Mask(Message):
+    """The tokens that a request's grammar allows at one place in its answer, as a bit for each."""
+
+    id: int
+    output_index: int
+    bits: bytes
+
+
 class NeedPixels(Message):
     digests: list[bytes]
 
@@ -199,6 +207,6 @@ class AdapterRead(Message):
     refusal: str | None = None
 
 
-ToWorker = Boot | Activate | Submit | Abort | Pixels | AddAdapter | DropAdapter
+ToWorker = Boot | Activate | Submit | Abort | Mask | Pixels | AddAdapter | DropAdapter
 FromWorker = Loading | Ready | Warm | Active | Fatal | NeedPixels | Progress | Retrying
 FromKeeper = Loading | Stored | Fatal

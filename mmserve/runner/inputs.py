@@ -16,7 +16,7 @@ from mmserve.runner.buckets import Buckets, Shape
 from mmserve.runner.store import Store
 from mmserve_kernels.attention import QUERY_TILE, AttentionBatch
 from mmserve_kernels.lora import NO_ADAPTER
-from mmserve_kernels.sampling import ROW_WORDS, pack_row
+from mmserve_kernels.sampling import NO_MASK, ROW_WORDS, pack_row
 from mmserve_vision.layout import NEWLINE
 
 _NO_SLOT = -1
@@ -38,7 +38,7 @@ class Sections(NamedTuple):
     """For each sequence, the index of its chunk's last token."""
     sampling: Any
     heap: Any
-    """Lists of pages and of biases. It comes last, so that only its used part is copied."""
+    """Pages, masks and biases. It comes last, so that only its used part is copied."""
 
 
 class _Draft:
@@ -63,6 +63,8 @@ class Inputs:
         heap_per_row = pages_for(store.spec.context_length) + 2 * (
             MAX_LOGIT_BIASES + MAX_STOP_TOKENS
         )
+        self._mask_words = -(-store.spec.decoder.vocab_size // 32)
+        heap_per_row += self._mask_words
         sizes = [*[tokens] * 4, 2, 4 * rows, 4 * query_tiles, rows, ROW_WORDS * rows]
         self._starts = [0, *accumulate(size + -size % 4 for size in sizes)]
         words = self._starts[-1] + rows * heap_per_row
@@ -149,6 +151,10 @@ class Inputs:
         biases = sampling.logit_bias
         if 0 <= output_index < sampling.min_new_tokens:
             biases = biases | dict.fromkeys(sampling.stop_token_ids, float("-inf"))
+        mask_start = NO_MASK
+        if sequence.mask and chunk.draws:
+            mask_start = len(draft.heap)
+            draft.heap.frombytes(sequence.mask.bits[: 4 * self._mask_words])
         draft.sampling.append(
             pack_row(
                 row=sequence.row,
@@ -163,6 +169,7 @@ class Inputs:
                 presence_penalty=sampling.presence_penalty,
                 bias_start=len(draft.heap),
                 bias_count=len(biases),
+                mask_start=mask_start,
             )
         )
         if biases:

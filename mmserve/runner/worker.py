@@ -26,6 +26,7 @@ from mmserve.ipc.messages import (
     Boot,
     DropAdapter,
     Loading,
+    Mask,
     Pixels,
     Ready,
     Submit,
@@ -140,6 +141,8 @@ class Worker:
                 self._engine.submit(message)
             case Abort():
                 self._engine.abort(message.id)
+            case Mask():
+                self._engine.set_mask(message)
             case Activate():
                 self._take_over(message)
             case _Uploaded(digest, picture):

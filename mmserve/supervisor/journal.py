@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from mmserve.errors import RequestError
 from mmserve.intake.draft import Order
 from mmserve.intake.tokenizer import Tokenizer
-from mmserve.ipc.messages import Score, Submit, Token, TopLogprobs
+from mmserve.ipc.messages import Mask, Score, Submit, Token, TopLogprobs
 from mmserve.supervisor.text import TextStream
 
 
@@ -34,7 +34,8 @@ class Generation:
         self.deaths: set[int] = set()
         """The worker deaths that it was present at, and that nobody has been convicted of."""
         self.alone_until = 0
-        self._call = call
+        self.mask = Mask(id, 0, order.first_mask) if order.grammar else None
+        self.call = call
         self._stream = TextStream(tokenizer, order.text_rules)
 
     @property
@@ -59,12 +60,12 @@ class Generation:
         elif token.finish:
             self.end(Finish(token.finish))
         else:
-            self._call.notify(self)
+            self.call.notify(self)
 
     def end(self, finish: Finish) -> None:
         self._stream.flush()
         self.finish = finish
-        self._call.notify(self)
+        self.call.notify(self)
 
     def _append(self, id: int, token: Token) -> int | str | None:
         """Returns the stop token or string that ends the answer here."""
@@ -84,6 +85,7 @@ class Call:
 
     def __init__(self) -> None:
         self.generations: list[Generation] = []
+        self.matching = asyncio.Lock()
         self._changed: dict[Generation, None] = {}
         self._event = asyncio.Event()
 

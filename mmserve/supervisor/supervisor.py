@@ -2,14 +2,15 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable
+from collections.abc import Coroutine, Iterable
 from itertools import count
 from typing import Any
 
 from mmserve.errors import Convicted, RequestError, Unavailable
-from mmserve.intake.decoders import Undecodable
 from mmserve.intake.draft import Order
+from mmserve.intake.grammars import Grammars
 from mmserve.intake.pictures import Pictures
+from mmserve.intake.pool import BadInput
 from mmserve.intake.tokenizer import Tokenizer
 from mmserve.ipc.messages import (
     Abort,
@@ -17,6 +18,7 @@ from mmserve.ipc.messages import (
     AddAdapter,
     DropAdapter,
     Load,
+    Mask,
     MemoryPlan,
     NeedPixels,
     Pixels,
@@ -37,7 +39,10 @@ log = logging.getLogger(__name__)
 
 
 class Supervisor:
-    def __init__(self, tokenizer: Tokenizer, pictures: Pictures, quarantine: Quarantine) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, pictures: Pictures, quarantine: Quarantine, grammars: Grammars
+    ) -> None:
+        self._grammars = grammars
         self._tokenizer, self._pictures, self.quarantine = tokenizer, pictures, quarantine
         self.worker: Worker | None = None
         self.plan: MemoryPlan | None = None
@@ -49,7 +54,7 @@ class Supervisor:
         self._sent_adapters: set[bytes] = set()
         self._ids = count(1)
         self._verdict, self._cause = Verdict(), ""
-        self._deliveries: set[asyncio.Task[None]] = set()
+        self._errands: set[asyncio.Task[None]] = set()
         self._inquest: asyncio.TimerHandle | None = None
 
     def start(self, orders: list[Order]) -> Call:
@@ -94,6 +99,8 @@ class Supervisor:
                 return
             self._sent_adapters.add(adapter.packed.digest)
         worker.channel.send(generation.submission())
+        if generation.mask:
+            worker.channel.send(generation.mask)
 
     def _forget(self, generation: Generation, tell_worker: bool) -> None:
         del self._live[generation.id]
@@ -127,9 +134,7 @@ class Supervisor:
                 self._record(message)
             case NeedPixels():
                 for digest in message.digests:
-                    delivery = asyncio.create_task(self._deliver(digest))
-                    self._deliveries.add(delivery)
-                    delivery.add_done_callback(self._deliveries.discard)
+                    self._in_background(self._deliver(digest))
             case Retrying() if not self._inquest:
                 # An incident gets one entry, and the one that names a culprit says more.
                 loop = asyncio.get_running_loop()
@@ -158,6 +163,8 @@ class Supervisor:
                 generation.add(token)
                 if generation.finish:
                     self._forget(generation, tell_worker=not token.finish)
+                elif generation.mask:
+                    self._in_background(self._send_next_mask(generation))
         for failure in progress.failures:
             if generation := self._live.get(failure.request):
                 error: RequestError = Unavailable(failure.cause)
@@ -189,6 +196,31 @@ class Supervisor:
         log.error("Request %r failed with %d: %s", generation.order.name, error.status, error)
         self.fail([generation], error)
 
+    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
+        errand = asyncio.create_task(work)
+        self._errands.add(errand)
+        errand.add_done_callback(self._errands.discard)
+
+    async def _send_next_mask(self, generation: Generation) -> None:
+        order, tokens = generation.order, generation.tokens.tolist()
+        assert order.grammar
+        try:
+            # A call takes one matcher at a time, so that a costly grammar holds up no other.
+            async with generation.call.matching:
+                if generation.finish:
+                    return
+                bits = await self._grammars.allowed_tokens(
+                    order.grammar, order.name, generation.id, tokens
+                )
+        except BadInput as error:
+            self.fail([generation], Convicted(f"its grammar failed: {error}"))
+        except Unavailable as error:
+            self.fail([generation], error)
+        else:
+            generation.mask = Mask(generation.id, len(tokens), bits)
+            if self.worker:
+                self.worker.channel.send(generation.mask)
+
     async def _deliver(self, digest: bytes) -> None:
         def send(size: Size, descriptor: int) -> None:
             if self.worker and digest in self._users_of:
@@ -201,7 +233,7 @@ class Supervisor:
             try:
                 await self._pictures.lend(order.pictures[digest], order.name, send)
                 return
-            except (Undecodable, Unavailable, OSError) as error:
+            except (BadInput, Unavailable, OSError) as error:
                 cause = error
         # The same bytes have been decoded before, so the fault is not theirs.
         failure = Unavailable(f"an image could not be decoded again: {cause}")

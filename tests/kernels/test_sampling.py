@@ -28,6 +28,7 @@ class Request:
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     bias: dict[int, float] = field(default_factory=dict)
+    allowed: list[int] | None = None
     prompt: list[int] = field(default_factory=list)
     output: list[int] = field(default_factory=list)
 
@@ -38,10 +39,16 @@ class Batch:
     def __init__(self, logits, requests, spare=(), device="cpu"):
         count, vocab = len(requests), logits.shape[-1]
         packed, pairs = bytearray(8), [(0, 0.0)]
+        masks = []
+        mask_start = 2 + 2 * sum(len(request.bias) for request in requests)
         history = torch.zeros(count + 1, vocab, dtype=torch.int32)
         for row, request in enumerate(requests, 1):
             params = vars(request).copy()
             bias, prompt, output = params.pop("bias"), params.pop("prompt"), params.pop("output")
+            if (allowed := params.pop("allowed")) is not None:
+                bits = sum(1 << token for token in allowed).to_bytes(4 * -(-vocab // 32), "little")
+                masks.append(torch.frombuffer(bytearray(bits), dtype=torch.int32))
+                params["mask_start"], mask_start = mask_start, mask_start + len(masks[-1])
             packed += pack_row(row=row, bias_start=2 * len(pairs), bias_count=len(bias), **params)
             pairs += bias.items()
             history[row, prompt] = 1
@@ -51,7 +58,7 @@ class Batch:
         wide = torch.full((count, vocab + 16), math.nan, dtype=logits.dtype, device=device)
         self.logits = wide[:, :vocab].copy_(logits)
         self.rows = torch.frombuffer(packed, dtype=torch.int32).to(device)[2:].view(-1, ROW_WORDS)
-        self.heap = torch.stack(heap, 1).flatten().to(device)
+        self.heap = torch.cat([torch.stack(heap, 1).flatten(), *masks]).to(device)
         self.history = history.to(device)
         self.has_token = torch.ones(vocab, dtype=torch.bool, device=device)
         self.has_token[list(spare)] = False
@@ -293,3 +300,18 @@ def test_only_what_a_row_asks_for_is_written(sampler):
     assert batch.tokens == [0, -1, 1, 1]
     assert batch.last_tokens.tolist() == [1, -7, -7, 1, -7]
     assert not batch.history.any()
+
+
+@both
+def test_only_tokens_in_a_rows_mask_are_drawn_and_filters_see_only_those(sampler):
+    logits = torch.randn(VOCAB, generator=torch.Generator().manual_seed(0))
+    allowed = [31, 32, 4095, VOCAB - 1]
+    logits[allowed] = torch.tensor([-50.0, -50.5, -49.5, -51.0])
+    options = [{"temperature": 0}, {"top_k": 1}, {"top_p": 0.1}, {"min_p": 0.9}]
+    requests = [Request(allowed=allowed, bias={5: 100}, **each) for each in options]
+    requests += [Request(seed=seed, allowed=allowed, top_k=50 * (seed % 2)) for seed in range(6)]
+    drawn = run(sampler, logits, [*requests, Request(temperature=0)])
+    assert drawn.tokens[:4] == [4095] * 4
+    assert {4095} != set(drawn.tokens[4:-1]) <= set(allowed)
+    assert drawn.tokens[-1] == logits.argmax()
+    torch.testing.assert_close(drawn.logprobs, logits.log_softmax(0)[drawn.tokens])

@@ -3,8 +3,10 @@
 import base64
 import os
 from pathlib import Path
+from typing import Annotated
 
 import openai
+import pydantic
 import pytest
 from huggingface_hub import snapshot_download
 from PIL import Image
@@ -12,7 +14,7 @@ from PIL import Image
 from mmserve.settings import DEFAULT_MODEL
 from tests.checkpoints import Oracle
 from tests.parity.comparing import TOLERANCE
-from tests.servers import serve
+from tests.servers import data_url, serve
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -69,6 +71,28 @@ def test_smolvlm_reads_a_strip_of_a_receipt_in_tiles(smolvlm, tmp_path):
     assert (
         "sunrise" in ask_about(smolvlm, tmp_path / "strip.png", "What is written?", "auto").lower()
     )
+
+
+class Receipt(pydantic.BaseModel):
+    shop_name: Annotated[str, pydantic.Field(max_length=30)]
+    total: float
+
+
+def test_smolvlm_reads_a_receipt_into_a_pydantic_model(smolvlm):
+    client = openai.OpenAI(base_url=f"{smolvlm[0].url}/v1", api_key="unused", max_retries=0)
+    with Image.open(Path(__file__).parents[2] / "assets" / "receipt.png") as receipt:
+        image = {"type": "image_url", "image_url": {"url": data_url(receipt), "detail": "low"}}
+    question = {"type": "text", "text": "Give the shop's name and the total as JSON."}
+    reply = client.chat.completions.parse(
+        model=DEFAULT_MODEL,
+        messages=[{"role": "user", "content": [image, question]}],
+        response_format=Receipt,
+        temperature=0,
+        max_tokens=60,
+    )
+    receipt = reply.choices[0].message.parsed
+    # In one tile, so small a model takes the F of CAFE for an R.
+    assert (receipt.shop_name.upper().split()[0], receipt.total) == ("SUNRISE", 14.5)
 
 
 def test_smollm_chats():

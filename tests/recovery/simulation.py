@@ -42,7 +42,7 @@ class Simulation:
     def __init__(self, overlaps=False, fatal_rows=ROWS + 1):
         self._overlaps, self._fatal_rows = overlaps, fatal_rows
         letters = SimpleNamespace(special_ids=(), token_bytes=lambda id: chr(id).encode())
-        self.supervisor = Supervisor(letters, None, Quarantine(3600))
+        self.supervisor = Supervisor(letters, None, Quarantine(3600), None)
         self.fatal_positions = {}
         """By a prompt: the position at which it kills the worker."""
         self.deaths = 0

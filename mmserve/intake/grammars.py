@@ -1,0 +1,69 @@
+"""The pool that turns a grammar and an answer so far into the tokens that may follow."""
+
+import asyncio
+import os
+from typing import NamedTuple
+
+from mmserve.intake.grammar_process import GrammarKind, Job, Result, Vocabulary
+from mmserve.intake.pool import BadInput, Pool, Trade
+from mmserve.intake.tokenizer import Tokenizer
+from mmserve.settings import Settings
+
+
+class Grammar(NamedTuple):
+    kind: GrammarKind
+    text: bytes
+
+
+class Grammars:
+    """Its processes start with the first request that has a grammar."""
+
+    def __init__(self, settings: Settings, tokenizer: Tokenizer, vocab_size: int) -> None:
+        self._seconds, self._tokenizer = settings.grammar_timeout, tokenizer
+        self._vocab_size = vocab_size
+        self._pool: Pool | None = None
+        self._starting = asyncio.Lock()
+        self.size = min(max(2, len(os.sched_getaffinity(0)) // 4), 8)
+
+    @property
+    def pids(self) -> list[int]:
+        return self._pool.pids if self._pool else []
+
+    async def allowed_tokens(
+        self, grammar: Grammar, request: str, answer: int | None, tokens: list[int]
+    ) -> bytes:
+        """Raises BadInput if the fault is the grammar's, and otherwise Unavailable."""
+        pool = self._pool or await self._start()
+        result, _ = await pool.ask(Job(grammar.kind, answer, tokens), grammar.text, request)
+        if result.refusal:
+            raise BadInput(result.refusal)
+        return bytes(result.mask)
+
+    async def close(self) -> None:
+        if self._pool:
+            await self._pool.close()
+
+    async def _start(self) -> Pool:
+        async with self._starting:
+            if not self._pool:
+                self._pool = Pool(await asyncio.to_thread(self._trade), self.size)
+                self._pool.start()
+        return self._pool
+
+    def _trade(self) -> Trade:
+        original = self._tokenizer.original
+        if original.eos_token_id is None or original.eos_token_id >= self._vocab_size:
+            raise BadInput("the model has no end-of-text token, with which a grammar could end")
+        size = max(self._vocab_size, max(self._tokenizer.ids) + 1)
+        return Trade(
+            "mmserve.intake.grammar_process",
+            Result,
+            "grammar matcher",
+            self._seconds,
+            on_crash="the grammar crashed its matcher",
+            on_hang=f"the grammar took over {self._seconds:g} s for a token (--grammar-timeout)",
+            briefing=(
+                Vocabulary(size, original.eos_token_id),
+                original.backend_tokenizer.to_str().encode(),
+            ),
+        )

@@ -1,0 +1,127 @@
+"""Answers that follow a grammar, and grammars that are bad, costly or interrupted."""
+
+import json
+import os
+import re
+import signal
+
+import jsonschema
+import pytest
+
+from tests.checkpoints import picture
+from tests.recovery.rig import error_of, serve_with_standby
+from tests.servers import generate_body
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 6},
+        "tags": {"type": "array", "items": {"enum": ["é", "b", 3]}, "maxItems": 3},
+        "paid": {"type": "boolean"},
+    },
+    "required": ["name", "tags", "paid"],
+    "additionalProperties": False,
+}
+CHAT = "/v1/chat/completions"
+HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 200}
+LONG = "([a-f]{3}-[0-9]{2};){60}"
+
+
+@pytest.fixture(scope="module")
+def server(checkpoint):
+    """Its cache is small enough to preempt."""
+    flags = ("--max-total-tokens=1024", "--grammar-timeout=3", "--max-grammar-bytes=400000")
+    with serve_with_standby(checkpoint("llava"), *flags) as server:
+        yield server
+
+
+def body(text="Hello", images=(), **sampling):
+    seeded = {"temperature": 1, "sampling_seed": 1, "max_new_tokens": 500, "ignore_eos": False}
+    return generate_body(text, images, seeded | sampling)
+
+
+def test_each_kind_of_grammar_is_followed_in_one_batch(server):
+    kinds = [
+        {"json_schema": json.dumps(SCHEMA)},
+        {"regex": r"(yes|no), \d{2,4} 😀"},
+        {"ebnf": 'root ::= "(" root ")" | "x"', "logit_bias": {"7": 1}},
+        {"ignore_eos": True, "max_new_tokens": 30},
+    ]
+    bodies = [body("<image>Well?", [picture(60, 40)], **kind) for kind in kinds]
+    batch = bodies[0] | {"text": [each["text"] for each in bodies]}
+    batch["image_data"] = bodies[0]["image_data"][0]
+    answers = server.post(
+        batch | {"sampling_params": [b["sampling_params"] for b in bodies]}
+    ).json()
+    jsonschema.validate(json.loads(answers[0]["text"]), SCHEMA)
+    assert re.fullmatch(kinds[1]["regex"], answers[1]["text"])
+    depth = answers[2]["text"].count("(")
+    assert answers[2]["text"] == "(" * depth + "x" + ")" * depth
+    assert [a["meta_info"]["finish_reason"]["type"] for a in answers] == [*["stop"] * 3, "length"]
+    assert [server.post(each).json()["text"] for each in bodies] == [a["text"] for a in answers]
+
+
+def test_chat_takes_openais_and_vllms_forms(server):
+    def texts(**fields):
+        choices = server.post(HELLO | {"n": 4, "seed": 1} | fields, CHAT).json()["choices"]
+        return [choice["message"]["content"] for choice in choices]
+
+    named = {"type": "json_schema", "json_schema": {"name": "x", "schema": SCHEMA, "strict": True}}
+    answers = texts(response_format=named)
+    assert len(set(answers)) > 1
+    for answer in answers:
+        jsonschema.validate(json.loads(answer), SCHEMA)
+    assert texts(structured_outputs={"json": SCHEMA}) == answers
+    assert all(text.startswith("{") for text in texts(response_format={"type": "json_object"}))
+    assert set(texts(structured_outputs={"choice": ["cat", "dog"]})) <= {"cat", "dog"}
+
+
+@pytest.mark.parametrize(
+    ("sampling", "message"),
+    [
+        ({"regex": "(a"}, "sampling_params.regex: .*unclosed"),
+        ({"regex": r"(a)\1"}, "sampling_params.regex: .*backreferences"),
+        ({"json_schema": "{"}, "sampling_params.json_schema: "),
+        ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"ebnf": "root ::= missing"}, "sampling_params.ebnf: .*missing"),
+        ({"ebnf": "root ::= " + "(" * 100_000 + '"a"' + ")" * 100_000}, "sampling_params.ebnf: "),
+        ({"regex": "a", "ebnf": 'root ::= "a"'}, "cannot be used together"),
+        ({"regex": "a", "min_new_tokens": 3}, "min_new_tokens"),
+        ({"regex": "a" * 400_001}, "--max-grammar-bytes"),
+    ],
+    ids=range(10),
+)
+def test_a_bad_grammar_is_refused_at_the_door(server, sampling, message):
+    assert re.search(message, error_of(server.post(body(**sampling)), 400))
+    assert server.post(body(regex="ok")).json()["text"] == "ok"
+
+
+def test_answers_survive_preemption_and_the_deaths_of_workers_and_matchers(server):
+    request = body(regex=LONG, n=3)
+    expected = [answer["text"] for answer in server.post(request).json()]
+    assert all(re.fullmatch(LONG, text) for text in expected)
+    assert server.info()["preemptions"] > 0
+    texts, info = {}, server.wait_for(lambda info: info["standby_pids"])
+    for number, event in enumerate(server.events(request)):
+        texts[event["index"]] = event["text"]
+        for pid in {5: info["engine_pids"], 20: info["grammar_pids"]}.get(number, ()):
+            os.kill(pid, signal.SIGKILL)
+    assert [texts[index] for index in range(3)] == expected
+    assert server.info()["engine_restarts"] == 1
+    server.assert_everything_came_back()
+
+
+def test_a_matcher_that_hangs_fails_one_request_and_stalls_no_other(server):
+    stream = server.events(body(regex=LONG))
+    next(stream)
+    for pid in (stopped := server.info()["grammar_pids"]):
+        os.kill(pid, signal.SIGSTOP)
+    assert len(server.generate("Hello")["output_ids"]) == 8
+    assert server.info()["live_requests"] == 1
+    *_, last = stream
+    assert last["error"]["code"] == 422 and "--grammar-timeout" in last["error"]["message"]
+    for pid in set(stopped) & set(server.info()["grammar_pids"]):
+        os.kill(pid, signal.SIGCONT)
+    assert server.post(body(regex="ok")).json()["text"] == "ok"
+    server.assert_everything_came_back()
