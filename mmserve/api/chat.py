@@ -11,6 +11,7 @@ from mmserve.api.body import refuse_unsupported, validate
 from mmserve.api.constraints import GrammarFields, ResponseFormat, StructuredOutputs, one_constraint
 from mmserve.errors import InvalidRequest
 from mmserve.intake.draft import (
+    CacheSalt,
     Chat,
     Count,
     DetailName,
@@ -33,7 +34,7 @@ _UNSUPPORTED = (
     *("tools", "functions", "audio", "web_search_options", "guided_json"),
     *("guided_regex", "guided_choice", "guided_grammar", "bad_words"),
     *("allowed_token_ids", "prompt_logprobs", "chat_template", "chat_template_kwargs", "echo"),
-    *("continue_final_message", "mm_processor_kwargs", "cache_salt", "use_beam_search"),
+    *("continue_final_message", "mm_processor_kwargs", "use_beam_search"),
     *("truncate_prompt_tokens", "return_token_ids", "custom_logit_processor"),
     *("logits_processors", "documents", "stop_regex", "structural_tag", "add_special_tokens"),
 )
@@ -87,6 +88,7 @@ def _few_parts(messages: Any) -> Any:
 class ChatRequest(SamplingFields, GrammarFields):
     model: str | None = None
     lora_path: str | None = None
+    cache_salt: CacheSalt | None = None
     messages: Annotated[ListOf[ChatMessage], Field(min_length=1), BeforeValidator(_few_parts)]
     max_completion_tokens: Count | None = None
     max_tokens: Count | None = None
@@ -217,6 +219,7 @@ def _draft(name: str, body: ChatRequest, adapter: str | None) -> Draft:
                 *body.grammar_options(),
             ]
         ),
+        cache_salt=body.cache_salt,
         sampling=body,
         max_tokens=body.max_tokens if legacy else body.max_completion_tokens,
         min_tokens=body.min_tokens,

@@ -39,6 +39,7 @@ ListOf = Annotated[list[T], Field(fail_fast=True)]
 Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_whole)]
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64), BeforeValidator(_whole)]
 TopLogprobCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS), BeforeValidator(_whole)]
+CacheSalt = Annotated[str, Field(max_length=1024)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
 
@@ -127,6 +128,7 @@ class Draft:
     images: list[ImageInput] = field(default_factory=list)
     adapter: str | None = None
     constraint: Constraint | None = None
+    cache_salt: str | None = None
     sampling: SamplingFields
     max_tokens: int | None
     """None is as many as fit."""

@@ -6,6 +6,7 @@ One that crashes or hangs fails the input that it was working on, and is replace
 import asyncio
 import logging
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, BinaryIO, NamedTuple
 
@@ -87,6 +88,8 @@ class Pool:
         self._vacancies = asyncio.Semaphore(size)
         self._jobs: set[asyncio.Task[Received]] = set()
         self._is_open = False
+        self.on_fault: Callable[[str], None] = lambda kind: None
+        """Hears of each `crash` and `hang`."""
 
     def start(self) -> None:
         self._is_open = True
@@ -141,6 +144,9 @@ class Pool:
         self._busy.add(process)
         try:
             return await process.ask(job, data)
+        except BadInput as error:
+            self.on_fault("crash" if isinstance(error, _Crashed) else "hang")
+            raise
         finally:
             self._busy.remove(process)
             if process.alive:
