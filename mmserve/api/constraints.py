@@ -17,7 +17,7 @@ Option = tuple[str, GrammarKind, Any]
 
 
 class NamedSchema(Schema):
-    schema_: dict[str, Any] = Field(_ANY_OBJECT, alias="schema")
+    schema_: dict[str, Any] = Field(default=_ANY_OBJECT, alias="schema")
 
 
 class ResponseFormat(Schema):
@@ -52,7 +52,7 @@ class StructuredOutputs(Schema):
 
     model_config = ConfigDict(extra="forbid")
 
-    json_: str | dict[str, Any] | None = Field(None, alias="json")
+    json_: str | dict[str, Any] | None = Field(default=None, alias="json")
     regex: str | None = None
     choice: ListOf[str] | None = None
     grammar: str | None = None

@@ -49,7 +49,8 @@ class _Matchers:
         self._kept: OrderedDict[int | None, tuple[llguidance.LLMatcher, int]] = OrderedDict()
 
     def allowed_tokens(self, job: Job, grammar: bytes) -> bytes:
-        matcher, consumed = self._kept.pop(job.answer, None) or (self._compile(job, grammar), 0)
+        kept = self._kept.pop(job.answer, None)
+        matcher, consumed = kept or (self._compile(job, grammar), 0)
         matcher.consume_tokens(job.tokens[consumed:])
         mask = matcher.compute_bitmask()
         if matcher.is_error():

@@ -72,7 +72,7 @@ BAD_GENERATE = [
     ("sampling_params.max_new_tokens", sampling(max_new_tokens=-1), "-1"),
     ("sampling_params.max_new_tokens", sampling(max_new_tokens=CONTEXT), "--context-length"),
     ("sampling_params.min_new_tokens", sampling(min_new_tokens=9, max_new_tokens=8), "more than"),
-    ("sampling_params.regex", sampling(regex="a+"), "ignore_eos"),
+    ("sampling_params.regex", sampling(regex="a+", ignore_eos=True), "ignore_eos"),
     ("top_logprobs_num", {"top_logprobs_num": 10**6}, "20"),
     ("return_logprob", {"return_logprob": [True, True]}, "2 entries for 1"),
     ("rid", {"text": ["a", "b"], "rid": ["same", "same"]}, "same"),
