@@ -54,6 +54,8 @@ class Request(Struct, frozen=True, kw_only=True):
     images: tuple[Image, ...] = ()
     adapter: bytes = b""
     """The digest of its content, if there is one."""
+    has_grammar: bool = False
+    """Then each draw waits for a `Mask`."""
     salt: bytes = b""
     """The digest of its `cache_salt`. Only requests with the same one share a cache's entries."""
     top_logprobs: int = 0

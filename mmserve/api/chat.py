@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_validator
 
 from mmserve.api import choices, wire
+from mmserve.api.constraints import GrammarFields, ResponseFormat, StructuredOutputs, one_constraint
 from mmserve.api.options import FEW_PARTS, ChoiceOptions, Role, read_options, template_role
 from mmserve.errors import InvalidRequest
 from mmserve.intake.draft import (
@@ -94,12 +95,14 @@ class Conversation(Schema):
         return Chat(turns, opens, continues, tuple(self.chat_template_kwargs.items())), images
 
 
-class ChatRequest(Conversation, ChoiceOptions):
+class ChatRequest(Conversation, ChoiceOptions, GrammarFields):
     messages: Messages
     max_completion_tokens: Count | None = None
     max_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobCount = 0
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    structured_outputs: StructuredOutputs = StructuredOutputs()
     tool_choice: Literal["none", "auto"] = "none"
 
 
@@ -180,6 +183,13 @@ def _draft(name: str, body: ChatRequest, adapter: str | None) -> Draft:
         name=name,
         prompt=chat,
         images=images,
+        constraint=one_constraint(
+            [
+                body.response_format.option("response_format"),
+                *body.structured_outputs.options("structured_outputs"),
+                *body.grammar_options(),
+            ]
+        ),
         max_tokens=getattr(body, cap),
         **body.scoring(body.top_logprobs),
     )

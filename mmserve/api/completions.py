@@ -10,7 +10,7 @@ from itertools import chain
 from typing import Any
 
 from mmserve.api import choices, wire
-from mmserve.api.options import ChoiceOptions, read_options
+from mmserve.api.options import GRAMMAR_FIELDS, ChoiceOptions, PlainFormat, read_options
 from mmserve.errors import InvalidRequest, OverLimit
 from mmserve.intake.draft import Count, FieldNames, ListOf, TopLogprobCount
 from mmserve.ipc.messages import TopLogprobs
@@ -18,7 +18,7 @@ from mmserve.service import Service
 from mmserve.supervisor.journal import Generation
 
 _DEFAULT_MAX_TOKENS = 16
-_UNSUPPORTED = ("suffix", "prompt_embeds")
+_UNSUPPORTED = ("suffix", "prompt_embeds", *GRAMMAR_FIELDS)
 _COLUMNS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
@@ -33,6 +33,7 @@ class CompletionRequest(ChoiceOptions):
     logprobs: TopLogprobCount | None = None
     best_of: Count | None = None
     add_special_tokens: bool = True
+    response_format: PlainFormat | None = None
 
 
 @dataclass

@@ -19,9 +19,10 @@ from mmserve.intake.draft import (
 from mmserve.service import Service
 
 _MAX_PARTS = 32768
+GRAMMAR_FIELDS = ("structured_outputs", "json_schema", "regex", "ebnf")
 _UNSUPPORTED = (
-    *("tools", "functions", "structured_outputs", "guided_json", "guided_regex", "guided_choice"),
-    *("guided_grammar", "json_schema", "regex", "ebnf", "structural_tag", "stop_regex"),
+    *("tools", "functions", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+    *("structural_tag", "stop_regex"),
     *("bad_words", "allowed_token_ids", "logits_processors", "custom_logit_processor"),
     *("use_beam_search", "truncate_prompt_tokens", "mm_processor_kwargs"),
 )
@@ -46,7 +47,7 @@ class StreamOptions(Schema):
     continuous_usage_stats: bool = False
 
 
-class ResponseFormat(Schema):
+class PlainFormat(Schema):
     type: Literal["text"]
 
 
@@ -80,7 +81,6 @@ class ChoiceOptions(Options):
     """Those of the two routes whose replies have `choices`."""
 
     stream_options: StreamOptions = StreamOptions()
-    response_format: ResponseFormat | None = None
     prompt_logprobs: TopLogprobCount | None = None
     return_token_ids: bool = False
 

@@ -10,8 +10,9 @@ from pydantic import BeforeValidator, Field
 from mmserve.api import choices, wire
 from mmserve.api.options import (
     FEW_PARTS,
+    GRAMMAR_FIELDS,
     Options,
-    ResponseFormat,
+    PlainFormat,
     Role,
     read_options,
     template_role,
@@ -39,7 +40,7 @@ _STATEFUL = (
     *("store", "previous_response_id", "conversation", "background", "prompt"),
     "context_management",
 )
-_UNSUPPORTED = ("moderation", "chat_template_kwargs")
+_UNSUPPORTED = ("moderation", "chat_template_kwargs", "response_format", *GRAMMAR_FIELDS)
 _REPEATED = (
     *("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "temperature"),
     *("tool_choice", "top_logprobs", "top_p", "truncation"),
@@ -76,7 +77,7 @@ class InputMessage(Schema):
 
 
 class TextOptions(Schema):
-    format: ResponseFormat | None = None
+    format: PlainFormat | None = None
 
 
 class ResponseRequest(Options):

@@ -32,12 +32,13 @@ IGNORED_OPTIONS = {
         *("--attention-backend", "--mm-attention-backend", "--sampling-backend", "--lora-backend"),
         *("--schedule-policy", "--schedule-conservativeness", "--max-prefill-tokens"),
         *("--cuda-graph-max-bs", "--page-size", "--stream-interval", "--lora-target-modules"),
+        "--grammar-backend",
     ],
     _NO_SUCH: [
         *("--log-level", "--log-level-http", "--nccl-port", "--additional-ports"),
         "--load-balance-method",
     ],
-    "requests for tools or a grammar are refused": ["--tool-call-parser", "--grammar-backend"],
+    "requests for tools are refused": ["--tool-call-parser"],
 }
 ONLY_VALUES = {
     ("1", _ONE_DEVICE): [

@@ -111,6 +111,14 @@ class FlushCaches(Message):
     pass
 
 
+class Mask(Message):
+    """The tokens that a request's grammar allows at one place in its answer, as a bit for each."""
+
+    id: int
+    output_index: int
+    bits: bytes
+
+
 class NeedPixels(Message):
     digests: list[bytes]
 
@@ -207,6 +215,6 @@ class AdapterRead(Message):
     refusal: str | None = None
 
 
-ToWorker = Boot | Activate | Submit | Abort | Pixels | AddAdapter | DropAdapter | FlushCaches
+ToWorker = Boot | Activate | Submit | Abort | Mask | Pixels | AddAdapter | DropAdapter | FlushCaches
 FromWorker = Loading | Ready | Warm | Active | Fatal | NeedPixels | Progress | Retrying
 FromKeeper = Loading | Stored | Fatal

@@ -27,6 +27,7 @@ from mmserve.ipc.messages import (
     DropAdapter,
     FlushCaches,
     Loading,
+    Mask,
     Pixels,
     Ready,
     Submit,
@@ -144,6 +145,8 @@ class Worker:
             case FlushCaches():
                 self._scheduler.pages.flush()
                 self._scheduler.features.flush()
+            case Mask():
+                self._engine.set_mask(message)
             case Activate():
                 self._take_over(message)
             case _Uploaded(digest, picture):

@@ -147,7 +147,7 @@ def test_tokenize_counts_a_conversation_as_chat_does(server, oracle):
         (PATH, {"prompt": "a", "suffix": "b"}, "suffix", "not supported"),
         (PATH, {"prompt": "a", "best_of": 2}, "best_of", "not supported"),
         (PATH, {"prompt": "a", "logprobs": 21}, "logprobs", "20"),
-        (PATH, {"prompt": "a", "guided_regex": "a"}, "guided_regex", "not supported"),
+        (PATH, {"prompt": "a", "regex": "a"}, "regex", "not supported"),
         (PATH, {"prompt": "a", "model": "tiny:gone"}, "model", "adapter"),
         ("/tokenize", {}, "prompt", "either"),
         ("/tokenize", {"prompt": "x" * 100 * CONTEXT}, "prompt", "--context-length"),
