@@ -3,8 +3,8 @@
 import ipaddress
 import mimetypes
 import re
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple, Self
 
@@ -122,9 +122,13 @@ class Client:
 
     async def model(self) -> str:
         """The first model that the server lists."""
+        return (await self.models())[0]
+
+    async def models(self) -> list[str]:
         async with self._call("GET", "models") as response:
-            with suppress(msgspec.MsgspecError, IndexError):
-                return msgspec.json.decode(await response.aread(), type=_Models).data[0].id
+            with suppress(msgspec.MsgspecError):
+                if listed := msgspec.json.decode(await response.aread(), type=_Models).data:
+                    return [model.id for model in listed]
         raise CallFailed(f"{self.url} lists no model; is it an OpenAI-compatible server?")
 
     async def device(self) -> str | None:
@@ -147,16 +151,26 @@ class Client:
         if not finished:
             raise CallFailed("the stream ended before the answer was finished")
 
+    async def post(self, route: str, body: bytes) -> httpx.Response:
+        """The whole reply, whatever its status."""
+        with self._explained():
+            return await self._http.post(route, content=body)
+
     @asynccontextmanager
     async def _call(
         self, method: str, route: str, body: bytes | None = None
     ) -> AsyncIterator[httpx.Response]:
-        try:
+        with self._explained():
             async with self._http.stream(method, route, content=body) as response:
                 if not response.is_success:
-                    reason = _reason(await response.aread()) or response.reason_phrase
+                    reason = error_reason(await response.aread()) or response.reason_phrase
                     raise CallFailed(f"{reason} (HTTP {response.status_code})")
                 yield response
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
             raise CallFailed(f"cannot connect to {self.url}: {_describe(error)}") from error
         except httpx.TimeoutException as error:
@@ -181,14 +195,14 @@ def _read_delta(data: bytes) -> Delta:
     except (msgspec.MsgspecError, UnicodeDecodeError) as error:
         raise CallFailed(f"the stream holds an unreadable event: {error}") from None
     if event.error or event.object == "error":
-        raise CallFailed(f"{_reason(data)} (during the stream)")
+        raise CallFailed(f"{error_reason(data)} (during the stream)")
     choice = event.choices[0] if event.choices else _Choice()
     if choice.finish_reason in ("abort", "error"):  # how vLLM and SGLang end a failed request
         raise CallFailed(f"the server ended the answer with '{choice.finish_reason}'")
     return Delta((choice.delta and choice.delta.content) or "", choice.finish_reason, event.usage)
 
 
-def _reason(body: bytes) -> str:
+def error_reason(body: bytes) -> str:
     """Servers put it under `error`, `message` or `detail`, or one in another."""
     reason: Any = body.decode(errors="replace")
     with suppress(ValueError):

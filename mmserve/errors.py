@@ -21,6 +21,10 @@ class RequestError(Exception):
         super().__init__(f"{field}: {message}" if field else message)
         self.field = field
 
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickles without `__init__`, whose arguments differ between the kinds."""
+        return type(self).__new__, (type(self), *self.args), self.__dict__
+
     @property
     def is_retryable(self) -> bool:
         return self.status in (429, 503)

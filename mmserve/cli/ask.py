@@ -6,13 +6,11 @@ import re
 import sys
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Annotated
 
-from msgspec import Meta
 from rich.console import Console
 
 from mmserve.cli.connection import add_server_choice, own_server, running_server
-from mmserve.cli.flags import count, read_settings, reader
+from mmserve.cli.flags import count, read_settings, temperature
 from mmserve.client import CallFailed, Client, chat_body, data_url, user_turn
 from mmserve.errors import StartupError
 
@@ -34,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--temperature",
-        type=reader(Annotated[float, Meta(ge=0, le=100)]),
+        type=temperature,
         default=0,
         metavar="N",
         help="(default: 0, the likeliest answer)",

@@ -72,3 +72,4 @@ def _plain(error: msgspec.ValidationError) -> str:
 
 
 count = reader(Annotated[int, msgspec.Meta(ge=1)])
+temperature = reader(Annotated[float, msgspec.Meta(ge=0, le=100)])

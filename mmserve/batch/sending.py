@@ -1,0 +1,114 @@
+"""Keeps a server busy with a job's rows, within bounded memory."""
+
+import asyncio
+import random
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import httpx
+import msgspec
+
+from mmserve.batch.output import Error, Response, Result
+from mmserve.batch.rows import Row
+from mmserve.client import CallFailed, Client, error_reason
+
+_BYTES_IN_FLIGHT = 256 << 20
+_PAUSES = (0.5, 1, 2, 4, 8, 16)
+_NOT_THE_ROWS_FAULT = (408, 429, 502, 503, 504)
+_NO_ACCESS = (401, 403)
+
+
+class Sender:
+    """A row gets a line only for what is final. Otherwise it is left for the next run."""
+
+    def __init__(
+        self, rows: Iterator[Row], connect: Callable[[], Client], record: Callable[[Result], None]
+    ) -> None:
+        self._rows, self._connect, self._record = rows, connect, record
+        self._reading, self._freed = asyncio.Lock(), asyncio.Event()
+        self._bytes = self._replies = self._awaited = 0
+        self._postponed: str | None = None
+
+    async def run(self, concurrency: int) -> None:
+        """Raises CallFailed if a row is left without a line."""
+        try:
+            async with asyncio.TaskGroup() as group:
+                for _ in range(concurrency):
+                    group.create_task(self._work())
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        if self._postponed:
+            raise CallFailed(self._postponed)
+
+    async def _work(self) -> None:
+        async with self._connect() as client:  # one each: httpx's pool slows as it grows
+            while await self._do_next(client):
+                self._freed.set()
+
+    async def _do_next(self, client: Client) -> bool:
+        async with self._reading:
+            while self._bytes >= _BYTES_IN_FLIGHT:
+                self._freed.clear()
+                await self._freed.wait()
+            if not (row := await asyncio.to_thread(next, self._rows, None)):
+                return False
+            self._bytes += len(row.body)
+        if result := Result.unsent(row) if row.problem else await self._send(client, row):
+            self._record(result)
+        self._bytes -= len(row.body)
+        return True
+
+    async def _send(self, client: Client, row: Row) -> Result | None:
+        failures, replies_at_first = 0, self._replies
+        while True:
+            status = None
+            self._awaited += 1
+            try:
+                response = await client.post(row.route, row.body)
+            except CallFailed as error:
+                reason = str(error)
+            else:
+                if (status := response.status_code) not in _NOT_THE_ROWS_FAULT + _NO_ACCESS:
+                    self._replies += 1
+                    return _result(row, response)
+                reason = f"{error_reason(response.content)} (HTTP {status})"
+            finally:
+                self._awaited -= 1
+            if status == 429 and self._awaited:  # our own rows may be what fills the server
+                await asyncio.sleep(_PAUSES[1] * random.uniform(0.5, 1.5))
+                continue
+            is_spent = failures == len(_PAUSES)
+            if status in _NO_ACCESS or (is_spent and self._replies == replies_at_first):
+                raise CallFailed(reason)
+            if is_spent:
+                self._postponed = f"{row.custom_id!r}: {reason}"
+                return None
+            await asyncio.sleep(_PAUSES[failures])
+            failures += 1
+
+
+def _result(row: Row, response: httpx.Response) -> Result:
+    try:
+        body = msgspec.json.decode(response.content)
+    except (msgspec.MsgspecError, UnicodeDecodeError):
+        body = None
+    reply = Response(response.status_code, response.headers.get("x-request-id"), body)
+    if response.is_success and body is not None:
+        return Result(row.id, row.custom_id, _text(body), None, reply)
+    code = "refused" if response.is_client_error else "server_error"
+    reason = error_reason(response.content) or response.reason_phrase
+    return Result(row.id, row.custom_id, None, Error(code, reason), reply)
+
+
+def _text(body: Any) -> str | None:
+    """The first answer, wherever its route puts it."""
+    text = None
+    with suppress(LookupError, TypeError):
+        if "choices" in body:
+            choice = body["choices"][0]
+            text = choice["message"]["content"] if "message" in choice else choice["text"]
+        else:
+            messages = [item for item in body["output"] if item["type"] == "message"]
+            text = messages[0]["content"][0]["text"]
+    return text if isinstance(text, str) else None

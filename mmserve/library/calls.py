@@ -1,0 +1,159 @@
+"""One call of the Python API, from its arguments through the door to its answer."""
+
+import asyncio
+import json
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+from mmserve.api.body import validate
+from mmserve.api.chat import ChatCompletion
+from mmserve.errors import InvalidRequest
+from mmserve.intake.draft import (
+    Count,
+    DetailName,
+    Draft,
+    FieldNames,
+    ImageInput,
+    ListOf,
+    SamplingFields,
+    Schema,
+    Seed,
+    detail_of,
+)
+from mmserve.library.answers import Answer, OnText
+from mmserve.library.images import ImageObject, image_url
+from mmserve.service import Service
+from mmserve.settings import Settings
+
+Prepare = Callable[[Service, Any, dict[str, Any]], Draft]
+
+_GENERATE_MAX_TOKENS = 128  # as on /generate
+
+
+class _Options(SamplingFields):
+    adapter: str | None = None
+    detail: DetailName = "auto"
+    max_tokens: Count | None = None
+    min_tokens: Count = 0
+    seed: Seed | None = None
+
+
+class _Prompt(Schema):
+    prompt: str | ListOf[int]
+
+
+async def answer(
+    service: Service, prepare: Prepare, prompt: Any, options: dict[str, Any], on_text: OnText | None
+) -> Answer:
+    """Cancelling it aborts the request."""
+    with service.lease() as lease:
+        drafts = [await asyncio.to_thread(prepare, service, prompt, options)]
+        lease.take(size=sum(len(image.source) for image in drafts[0].images))
+        call = await service.submit(drafts, lease)
+        drafts.clear()  # they hold the images as base64
+        sent = 0
+        async for generation in call.updates():
+            if generation.finish and generation.finish.error:
+                raise generation.finish.error
+            if on_text and (text := generation.text[sent:]):
+                sent += len(text)
+                on_text(text)
+    assert generation.finish and generation.finish.reason != "abort"
+    return Answer(
+        text=generation.text,
+        finish_reason=generation.finish.reason,
+        token_ids=generation.tokens.tolist(),
+        logprobs=generation.logprobs.tolist(),
+        prompt_tokens=len(generation.prompt),
+        image_tokens=generation.image_tokens,
+        cached_tokens=generation.cached_tokens,
+    )
+
+
+def prepare_generate(service: Service, prompt: Any, given: dict[str, Any]) -> Draft:
+    options, images = _read_options(given, service.settings)
+    return Draft(
+        name=uuid.uuid4().hex,
+        fields=_field_names("prompt"),
+        prompt=validate(_Prompt, {"prompt": _plain(prompt, "prompt")}).prompt,
+        images=images,
+        adapter=options.adapter,
+        sampling=options,
+        max_tokens=options.max_tokens,
+        default_max_tokens=_GENERATE_MAX_TOKENS,
+        min_tokens=options.min_tokens,
+        seed=None if options.seed == -1 else options.seed,
+    )
+
+
+def prepare_chat(service: Service, messages: Any, given: dict[str, Any]) -> Draft:
+    options, images = _read_options(given, service.settings)
+    if isinstance(messages, str):
+        messages = [{"role": "user", "content": messages}]
+    if not isinstance(messages, list | tuple) or not all(isinstance(m, dict) for m in messages):
+        raise InvalidRequest("messages", "should be a string, or a list of dictionaries")
+    last_user = max((at for at, m in enumerate(messages) if m.get("role") == "user"), default=None)
+    if images and last_user is None:
+        raise InvalidRequest("images", "there is no user message to put them in")
+
+    # The chat route reads the messages, with a stand-in for each image that we have read.
+    held: dict[str, ImageInput] = {}
+
+    def stand_in(image: ImageInput) -> dict[str, Any]:
+        held[key := uuid.uuid4().hex] = image
+        return {"type": "image_url", "image_url": {"url": key}}
+
+    def read_part(part: Any, field: str) -> Any:
+        if isinstance(part, ImageObject):
+            return stand_in(_image(part, field, options, service.settings))
+        return {"type": "text", "text": part} if isinstance(part, str) else part
+
+    turns = []
+    for at, message in enumerate(messages):
+        content, first = message.get("content"), images if at == last_user else []
+        if isinstance(content, ImageObject) or (first and isinstance(content, str)):
+            content = [content]
+        if isinstance(content, list | tuple):
+            parts = (read_part(p, f"messages[{at}].content[{i}]") for i, p in enumerate(content))
+            content = [*map(stand_in, first), *parts]
+        turns.append(message | {"content": content})
+    fields = options.model_dump(exclude_unset=True, exclude={"adapter", "detail"})
+    (draft,) = ChatCompletion(service, fields | {"messages": _plain(turns, "messages")}).drafts
+    draft.images = [held.get(image.source, image) for image in draft.images]
+    draft.fields, draft.adapter = _field_names("messages"), options.adapter
+    return draft
+
+
+def _read_options(given: dict[str, Any], settings: Settings) -> tuple[_Options, list[ImageInput]]:
+    if unknown := given.keys() - (_Options.model_fields.keys() - {"n"}) - {"images"}:
+        raise InvalidRequest(min(unknown), "is not an option of this call")
+    options = validate(_Options, {k: _plain(v, k) for k, v in given.items() if k != "images"})
+    images = given.get("images")
+    if not isinstance(images, list | tuple):
+        images = [] if images is None else [images]
+    return options, [_image(x, f"images[{at}]", options, settings) for at, x in enumerate(images)]
+
+
+def _image(image: object, field: str, options: _Options, settings: Settings) -> ImageInput:
+    return ImageInput(field, image_url(image, field, settings), detail_of(options.detail))
+
+
+def _field_names(prompt: str) -> FieldNames:
+    return FieldNames(prompt, "images", "max_tokens", "min_tokens", adapter="adapter")
+
+
+def _plain(value: Any, field: str) -> Any:
+    """As it would arrive over HTTP: tuples and arrays as lists, keys as text, valid Unicode."""
+    try:
+        return json.loads(json.dumps(value, ensure_ascii=False, default=_as_list).encode())
+    except UnicodeEncodeError:
+        raise InvalidRequest(field, "holds a surrogate, which is not valid Unicode") from None
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequest(field, str(error)) from None
+
+
+def _as_list(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"cannot hold a value of type {type(value).__name__}")
+    return value.tolist()

@@ -1,0 +1,108 @@
+"""`mmserve.Engine`."""
+
+import asyncio
+import os
+import weakref
+from collections.abc import Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, Self
+
+import msgspec
+
+from mmserve.errors import StartupError
+from mmserve.faults import parse_faults
+from mmserve.library.answers import Answer, OnText, Stream
+from mmserve.library.host import Host
+from mmserve.settings import DEFAULT_MODEL, Settings
+
+Messages = str | Sequence[dict[str, Any]]
+Prompt = str | Sequence[int]
+
+_HTTP_OPTIONS = ("host", "port")
+
+
+class Engine:
+    """A model, served to this process alone by the processes that a server would start.
+
+    It takes the server's options as keywords, and returns once the model is ready. Any number of
+    threads and event loops may call it at once, and their requests are batched together.
+
+    Every call takes `images` (paths, files' bytes or PIL images), `detail`, `adapter`,
+    `max_tokens`, `temperature` and the other sampling options, and raises a `RequestError`.
+    """
+
+    def __init__(self, model_path: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
+        self._host = Host(_read_settings(options | {"model_path": model_path}))
+        weakref.finalize(self, self._host.close)  # also when the interpreter exits
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Ends every process. Calls that still run raise `Unavailable`."""
+        self._host.close()
+
+    def chat(self, messages: Messages, **options: Any) -> Answer:
+        """Answers a question, or a conversation in OpenAI's form."""
+        return _wait(self._start(True, messages, options))
+
+    async def achat(self, messages: Messages, **options: Any) -> Answer:
+        """`chat`, to await. Cancelling it aborts the request."""
+        return await asyncio.wrap_future(self._start(True, messages, options))
+
+    def stream_chat(self, messages: Messages, **options: Any) -> Stream:
+        """`chat`, in pieces of text, for `for` or `async for`."""
+        return Stream(partial(self._start, True, messages, options))
+
+    def generate(self, prompt: Prompt, **options: Any) -> Answer:
+        """Continues raw text or token ids, in which `<image>` marks each image."""
+        return _wait(self._start(False, prompt, options))
+
+    async def agenerate(self, prompt: Prompt, **options: Any) -> Answer:
+        """`generate`, to await. Cancelling it aborts the request."""
+        return await asyncio.wrap_future(self._start(False, prompt, options))
+
+    def stream_generate(self, prompt: Prompt, **options: Any) -> Stream:
+        """`generate`, in pieces of text, for `for` or `async for`."""
+        return Stream(partial(self._start, False, prompt, options))
+
+    def _start(
+        self, is_chat: bool, prompt: Any, options: dict[str, Any], on_text: OnText | None = None
+    ) -> Future[Answer]:
+        from mmserve.library import calls  # it imports transformers, which takes seconds
+
+        prepare = calls.prepare_chat if is_chat else calls.prepare_generate
+        work = partial(calls.answer, self._host.service, prepare, prompt, options, on_text)
+        return self._host.submit(work)
+
+
+def _wait(future: Future[Answer]) -> Answer:
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # after Ctrl-C
+
+
+def _read_settings(options: dict[str, Any]) -> Settings:
+    for name in options:
+        if name in _HTTP_OPTIONS:
+            raise StartupError(f"{name} is for `mmserve serve`: an Engine listens on no port")
+        if name not in Settings.__struct_fields__:
+            raise StartupError(f"{name} is not an option of the server")
+    try:
+        settings = msgspec.convert({k: _without_paths(v) for k, v in options.items()}, Settings)
+    except msgspec.ValidationError as error:
+        problem, _, place = str(error).partition(" - at `$.")
+        raise StartupError(f"{place.rstrip('`')}: {problem}") from None
+    parse_faults(settings.inject_fault)
+    return settings
+
+
+def _without_paths(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_without_paths(each) for each in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value

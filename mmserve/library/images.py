@@ -1,0 +1,69 @@
+"""From the images that Python code holds to what the door takes."""
+
+import io
+import os
+import re
+import threading
+from pathlib import Path
+
+import pybase64
+from PIL import ExifTags
+from PIL.Image import Image as PilImage
+
+from mmserve.errors import InvalidRequest, OverLimit
+from mmserve.settings import Settings
+
+ImageObject = os.PathLike | bytes | bytearray | memoryview | PilImage
+"""JSON holds none of these, so messages that came from a stranger can never name a file."""
+
+_URL = re.compile(r"data:|[a-z][a-z0-9+.-]*://", re.IGNORECASE)
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B")
+_TIFF_MODES = ("CMYK", "I", "F", "I;16L")
+
+_loading = threading.Lock()  # Pillow reads a file on first use, and calls may share an image
+
+
+def image_url(image: object, field: str, settings: Settings) -> str:
+    if isinstance(image, str) and _URL.match(image):
+        return image
+    content: bytes | bytearray
+    if isinstance(image, str | os.PathLike):
+        content = _read(Path(image), field, settings.max_body_bytes + 1)
+    elif isinstance(image, bytes | bytearray | memoryview):
+        content = bytes(image)
+    elif isinstance(image, PilImage):
+        content = _encode(image, field, settings)
+    else:
+        kind = type(image).__name__
+        raise InvalidRequest(field, f"should be a path, a file's bytes or a PIL image, not {kind}")
+    if len(content) > settings.max_body_bytes:
+        raise OverLimit(field, f"{len(content)} bytes or more", settings, "max_body_bytes")
+    return "data:;base64," + pybase64.b64encode_as_string(content)
+
+
+def _read(path: Path, field: str, most: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            return file.read(most)
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InvalidRequest(field, f"cannot read {str(path)[:200]!r}: {reason}") from None
+
+
+def _encode(image: PilImage, field: str, settings: Settings) -> bytes:
+    """Without loss, and with all that the decoders would heed in the image's own file."""
+    if (pixels := image.width * image.height) > settings.max_image_pixels:
+        raise OverLimit(field, f"{pixels} pixels", settings, "max_image_pixels")
+    file = io.BytesIO()
+    try:
+        with _loading:
+            copy = image.copy() if image.mode in _PNG_MODES + _TIFF_MODES else image.convert("RGBA")
+            orientation = image.getexif().get(ExifTags.Base.Orientation)
+        exif = copy.getexif()
+        exif.clear()
+        if orientation:
+            exif[ExifTags.Base.Orientation] = orientation
+        copy.save(file, "TIFF" if copy.mode in _TIFF_MODES else "PNG", exif=exif, compress_level=1)
+    except (OSError, ValueError, SyntaxError) as error:
+        raise InvalidRequest(field, f"Pillow cannot give its pixels: {error}") from None
+    return file.getvalue()

@@ -1,0 +1,234 @@
+"""One Engine in the test's own process. The last test closes it."""
+
+import asyncio
+import io
+import os
+import pickle
+import signal
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+from PIL import Image
+
+from mmserve import Convicted, Engine, InvalidRequest, StartupError, Unavailable
+from mmserve.client import data_url
+from tests.adapters.making import make_adapter
+from tests.api.traffic import NO_POISON, POISON, POISON_ID
+from tests.tools.commands import HOUSE
+
+SHORT = {"temperature": 0, "ignore_eos": True, "max_tokens": 6} | NO_POISON
+ENDLESS = SHORT | {"max_tokens": 1900, "logit_bias": {0: 100}}
+
+
+@pytest.fixture(scope="module")
+def engine(checkpoint, tmp_path_factory):
+    adapter = make_adapter(checkpoint("llava"), tmp_path_factory.mktemp("adapter"), strength=2)
+    options = {"lora_paths": [f"tuned={adapter}"], "inject_fault": [f"nan:{POISON_ID}"]}
+    options |= {"device": "cpu", "no_standby": True, "image_decoders": 1, "watchdog_timeout": 600}
+    with Engine(checkpoint("llava"), max_total_tokens=8192, **options) as engine:
+        yield engine
+
+
+@pytest.fixture
+def generations(engine, monkeypatch):
+    """The journal's entries for the test's calls."""
+    supervisor, seen = engine._host.service.supervisor, []
+    start = supervisor.start
+
+    def watched(orders):
+        call = start(orders)
+        seen.extend(call.generations)
+        return call
+
+    monkeypatch.setattr(supervisor, "start", watched)
+    return seen
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def assert_aborted(engine, generations):
+    wait_for(lambda: not engine._host.service.quota.requests)
+    assert [generation.finish.reason for generation in generations] == ["abort"]
+
+
+def seen_in(engine, image):
+    answer = engine.chat("What?", images=image, **SHORT)
+    return answer.token_ids, pytest.approx(answer.logprobs, abs=1e-4)
+
+
+def assert_same_picture(engine, first, second):
+    answer = engine.chat("What?", images=first, **SHORT)
+    assert (answer.token_ids, answer.logprobs) == seen_in(engine, second)
+
+
+def test_every_form_of_an_image_gives_one_answer(engine):
+    content = HOUSE.read_bytes()
+    for image in (str(HOUSE), content, [bytearray(content)], data_url(content, "a.png")):
+        assert_same_picture(engine, HOUSE, image)
+    with pytest.raises(AssertionError):
+        assert_same_picture(engine, HOUSE, Image.new("RGB", (40, 40), "red"))
+
+
+@pytest.mark.parametrize(
+    ("mode", "format"),
+    [("RGB", "JPEG"), ("CMYK", "JPEG"), ("RGBA", "PNG"), ("P", "GIF"), ("I;16", "PNG")],
+)
+def test_a_pil_image_is_seen_as_its_file_is(engine, mode, format):
+    noise = np.random.default_rng(0).bytes(48 * 32 * 4)
+    picture, exif, file = Image.frombytes(mode, (48, 32), noise), Image.Exif(), io.BytesIO()
+    exif[0x0112] = 6  # lying on its side
+    picture.save(file, format, exif=exif, **({"transparency": 3} if mode == "P" else {}))
+    assert_same_picture(engine, Image.open(file), file.getvalue())
+
+
+def test_every_way_of_asking_gives_one_answer(engine):
+    expected = engine.chat("What?", images=[HOUSE], **SHORT)
+    assert expected.finish_reason == "length"
+    assert 0 < expected.image_tokens < expected.prompt_tokens
+    url = {"type": "image_url", "image_url": {"url": data_url(HOUSE.read_bytes(), "a.png")}}
+    for content in ([HOUSE, "What?"], (url, {"type": "text", "text": "What?"})):
+        answer = engine.chat([{"role": "user", "content": content}], **SHORT)
+        assert answer.token_ids == expected.token_ids
+    stream = engine.stream_chat("What?", images=[HOUSE], **SHORT)
+    assert "".join(stream) == stream.answer.text == expected.text
+    with pytest.raises(RuntimeError, match="only once"):
+        list(stream)
+
+    async def as_in_a_notebook():
+        arguments = {"images": [HOUSE], **SHORT}
+        assert engine.chat("What?", **arguments).text == expected.text
+        assert (await engine.achat("What?", **arguments)).text == expected.text
+        assert "".join([p async for p in engine.stream_chat("What?", **arguments)]) == expected.text
+        raw = await engine.agenerate("<image>A", **arguments)
+        assert "".join(engine.stream_generate("<image>A", **arguments)) == raw.text
+
+    asyncio.run(as_in_a_notebook())
+
+
+def test_generate_continues_token_ids(engine):
+    whole = engine.generate([5, 6, 7], **SHORT).token_ids
+    rest = engine.generate(np.array([5, 6, 7, *whole[:2]]), **SHORT | {"max_tokens": 4})
+    assert rest.token_ids == whole[2:]
+
+
+def test_an_adapter_is_picked_by_name(engine):
+    for call in (engine.chat, engine.generate):
+        assert call("Hi", adapter="tuned", **SHORT).token_ids != call("Hi", **SHORT).token_ids
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "field"),
+    [
+        ("Hi", {"temperature": float("nan")}, "temperature"),
+        ("Hi", {"max_new_tokens": 3}, "max_new_tokens"),
+        ("Hi", {"max_tokens": 10**6}, "max_tokens"),
+        ("Hi", {"n": 2}, "n"),
+        ("Hi", {"stop": {"a"}}, "stop"),
+        ("Hi", {"adapter": "other"}, "adapter"),
+        ("Hi", {"images": [HOUSE, b"broken"]}, "images[1]"),
+        ("Hi", {"images": "no such file.png"}, "images[0]"),
+        ("Hi", {"images": np.zeros((4, 4, 3))}, "images[0]"),
+        ("Hi", {"images": Image.open(io.BytesIO(HOUSE.read_bytes()[:200]))}, "images[0]"),
+        ("\ud800", {}, "messages"),
+        (["Hi"], {}, "messages"),
+        ([{"role": "user", "content": ["Hi", b""]}], {}, "messages[0].content[1]"),
+        ([{"role": "system", "content": "Hi"}], {"images": HOUSE}, "images"),
+    ],
+)
+def test_a_bad_argument_is_named(engine, prompt, options, field):
+    with pytest.raises(InvalidRequest) as caught:
+        engine.chat(prompt, **options)
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert (type(copy), copy.field, str(copy)) == (InvalidRequest, field, str(caught.value))
+
+
+@pytest.mark.parametrize("options", [{"port": 1}, {"devise": "cpu"}, {"context_length": 0}])
+def test_a_bad_option_is_named(options):
+    with pytest.raises(StartupError, match=f"^{min(options)}"):
+        Engine("unused", **options)
+
+
+def test_a_poisonous_call_fails_alone(engine):
+    expected = engine.generate("Hi", **SHORT).token_ids
+    with ThreadPoolExecutor(5) as pool:
+        prompts = ["Hi", "Hi", POISON, "Hi", "Hi"]
+        calls = [pool.submit(engine.generate, prompt, **SHORT) for prompt in prompts]
+    assert isinstance(calls.pop(2).exception(), Convicted)
+    assert [call.result().token_ids for call in calls] == [expected] * 4
+    with pytest.raises(Convicted):
+        list(engine.stream_generate(POISON, **SHORT))
+
+
+def test_leaving_a_loop_aborts(engine, generations):
+    stream = engine.stream_generate("Hi", **ENDLESS)
+    for _ in stream:
+        break
+    assert_aborted(engine, generations)
+
+
+def test_leaving_an_async_loop_aborts(engine, generations):
+    async def leave():
+        async for _ in engine.stream_generate("Hi", **ENDLESS):
+            break
+        await asyncio.to_thread(assert_aborted, engine, generations)
+
+    asyncio.run(leave())
+
+
+def test_cancelling_aborts(engine, generations):
+    async def cancel():
+        task = asyncio.create_task(engine.agenerate("Hi", **ENDLESS))
+        await asyncio.to_thread(wait_for, lambda: generations)
+        task.cancel()
+        await asyncio.to_thread(assert_aborted, engine, generations)
+
+    asyncio.run(cancel())
+
+
+def test_ctrl_c_aborts(engine, generations):
+    def interrupt():
+        wait_for(lambda: generations and generations[0].tokens)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's & ignores it
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt):
+        engine.generate("Hi", **ENDLESS)
+    signal.signal(signal.SIGINT, handler)
+    assert_aborted(engine, generations)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_fork_is_refused_and_leaves_the_engine_alone(engine):
+    if not (pid := os.fork()):
+        try:
+            engine.close()
+            engine.generate("Hi", **SHORT)
+        except Unavailable:
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(pid, 0)[1] == 0
+    assert engine.generate("Hi", **SHORT).token_ids
+
+
+def test_closing_fails_running_calls_and_ends_every_process(engine):
+    service = engine._host.service
+    children = [service.crew.worker.pid, *service.decoders.pids]
+    pieces = iter(engine.stream_generate("Hi", **ENDLESS))
+    next(pieces)
+    engine.close()
+    assert not any(map(psutil.pid_exists, children))
+    with pytest.raises(Unavailable):
+        list(pieces)
+    with pytest.raises(Unavailable, match="closed"):
+        engine.chat("Hi")
