@@ -10,6 +10,7 @@ from mmserve.api.body import validate
 from mmserve.api.chat import ChatCompletion
 from mmserve.errors import InvalidRequest
 from mmserve.intake.draft import (
+    CacheSalt,
     Count,
     DetailName,
     Draft,
@@ -33,6 +34,7 @@ _GENERATE_MAX_TOKENS = 128  # as on /generate
 
 class _Options(SamplingFields):
     adapter: str | None = None
+    cache_salt: CacheSalt | None = None
     detail: DetailName = "auto"
     max_tokens: Count | None = None
     min_tokens: Count = 0
@@ -79,6 +81,7 @@ def prepare_generate(service: Service, prompt: Any, given: dict[str, Any]) -> Dr
         prompt=validate(_Prompt, {"prompt": _plain(prompt, "prompt")}).prompt,
         images=images,
         adapter=options.adapter,
+        cache_salt=options.cache_salt,
         sampling=options,
         max_tokens=options.max_tokens,
         default_max_tokens=_GENERATE_MAX_TOKENS,

@@ -19,7 +19,7 @@ from mmserve.settings import DEFAULT_MODEL, Settings
 Messages = str | Sequence[dict[str, Any]]
 Prompt = str | Sequence[int]
 
-_HTTP_OPTIONS = ("host", "port")
+_HTTP_OPTIONS = ("host", "port", "api_key", "allowed_origins")
 
 
 class Engine:

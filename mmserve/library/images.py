@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pybase64
 from PIL import ExifTags
+from PIL.Image import Exif
 from PIL.Image import Image as PilImage
 
 from mmserve.errors import InvalidRequest, OverLimit
@@ -17,7 +18,8 @@ ImageObject = os.PathLike | bytes | bytearray | memoryview | PilImage
 """JSON holds none of these, so messages that came from a stranger can never name a file."""
 
 _URL = re.compile(r"data:|[a-z][a-z0-9+.-]*://", re.IGNORECASE)
-_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B")
+# Not "P": a GIF's transparent index may lie beyond its palette, where a PNG's cannot.
+_PNG_MODES = ("1", "L", "LA", "RGB", "RGBA", "I;16", "I;16B")
 _TIFF_MODES = ("CMYK", "I", "F", "I;16L")
 
 _loading = threading.Lock()  # Pillow reads a file on first use, and calls may share an image
@@ -59,8 +61,7 @@ def _encode(image: PilImage, field: str, settings: Settings) -> bytes:
         with _loading:
             copy = image.copy() if image.mode in _PNG_MODES + _TIFF_MODES else image.convert("RGBA")
             orientation = image.getexif().get(ExifTags.Base.Orientation)
-        exif = copy.getexif()
-        exif.clear()
+        exif = Exif()
         if orientation:
             exif[ExifTags.Base.Orientation] = orientation
         copy.save(file, "TIFF" if copy.mode in _TIFF_MODES else "PNG", exif=exif, compress_level=1)

@@ -120,6 +120,12 @@ def test_generate_continues_token_ids(engine):
     assert rest.token_ids == whole[2:]
 
 
+def test_a_salt_parts_the_caches(engine):
+    for call in (engine.chat, engine.generate):
+        answers = [call("So long " * 20, cache_salt=salt, **SHORT) for salt in "aab"]
+        assert [answer.cached_tokens > 0 for answer in answers] == [False, True, False]
+
+
 def test_an_adapter_is_picked_by_name(engine):
     for call in (engine.chat, engine.generate):
         assert call("Hi", adapter="tuned", **SHORT).token_ids != call("Hi", **SHORT).token_ids
