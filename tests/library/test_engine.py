@@ -39,8 +39,8 @@ def generations(engine, monkeypatch):
     supervisor, seen = engine._host.service.supervisor, []
     start = supervisor.start
 
-    def watched(orders):
-        call = start(orders)
+    def watched(*arguments):
+        call = start(*arguments)
         seen.extend(call.generations)
         return call
 
