@@ -155,7 +155,8 @@ class Responses:
         return b""
 
     def _opening_events(self) -> bytes:
-        response = {**self._header, "status": "in_progress", "output": [], "usage": None}
+        state: dict[str, Any] = {"status": "in_progress", "output": [], "usage": None}
+        response = self._header | state
         item = self._message("in_progress", [])
         return (
             self._event("created", response=response)
