@@ -80,6 +80,20 @@ class Settings(Struct, frozen=True, kw_only=True):
     ) = None
     max_loaded_loras: Annotated[int, _flag("adapters in host memory", ge=1)] = 256
 
+    # Image URLs and paths
+    allowed_media_domains: Annotated[
+        tuple[str, ...], _flag("the only hosts that image URLs may name: HOST or *.DOMAIN")
+    ] = ()
+    allow_private_media_hosts: Annotated[
+        bool, _flag("fetch images from private and loopback addresses too")
+    ] = False
+    allowed_local_media_path: (
+        Annotated[str, _flag("lets clients name the image files in this folder")] | None
+    ) = None
+    media_timeout: Annotated[float, _flag("seconds to download one image", gt=0)] = 10
+    max_media_bytes: Annotated[int, _flag("the size of a download or a file", ge=1)] = 64 * MIB
+    max_media_redirects: Annotated[int, _flag("the redirects of an image URL", ge=0)] = 5
+
     # Recovery
     no_standby: Annotated[bool, _flag("keep no spare worker; a new one loads the weights")] = False
     watchdog_timeout: Annotated[

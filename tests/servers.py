@@ -84,6 +84,7 @@ class Server:
 def serve(model, *flags, device="cpu", standby=False, env=None, api_key=None):
     """Without a standby there are two processes fewer to start."""
     flags = [f"--model-path={model}", f"--device={device}", *map(str, flags)]
+    flags.append("--allowed-media-domains=none.invalid")  # no URL is fetched, whatever a test sends
     if not standby:
         flags.append("--no-standby")
     with tempfile.NamedTemporaryFile("w", suffix=".log") as log:

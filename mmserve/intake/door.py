@@ -13,6 +13,8 @@ from mmserve.errors import InvalidRequest, OverLimit
 from mmserve.intake.adapters import Adapters
 from mmserve.intake.decoders import Undecodable
 from mmserve.intake.draft import Draft, ImageInput, Order, TextRules
+from mmserve.intake.fetcher import Fetcher
+from mmserve.intake.local_files import LocalFiles
 from mmserve.intake.media import MediaReader
 from mmserve.intake.pictures import Picture, Pictures
 from mmserve.intake.prompt import Prompt, PromptBuilder, is_longer, out_of_range
@@ -43,6 +45,7 @@ class Door:
     ) -> None:
         self._settings, self._spec, self._eos_ids = settings, spec, eos_ids
         self._prompts, self._pictures, self._adapters = prompts, pictures, adapters
+        self._fetcher, self._local_files = Fetcher(settings), LocalFiles(settings)
         self._seeds = random.Random(settings.random_seed)
 
     async def admit(self, drafts: list[Draft], lease: Lease, cache_tokens: int) -> list[Order]:
@@ -55,7 +58,7 @@ class Door:
         lease.take(requests=max(0, answers - 1))  # the call has counted as one since it arrived
         # Drawn first, so that the seeds do not depend on which image is decoded sooner.
         seeds = [self._seeds.getrandbits(64) if d.seed is None else d.seed for d in drafts]
-        media = MediaReader(self._pictures.decoders.size)
+        media = MediaReader(self._pictures.decoders.size, self._fetcher, self._local_files, lease)
         admit = partial(self._admit, lease=lease, media=media, cache_tokens=cache_tokens)
         orders = await _in_parallel(
             partial(admit, d, s) for d, s in zip(drafts, seeds, strict=True)

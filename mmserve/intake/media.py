@@ -9,25 +9,41 @@ import pybase64
 
 from mmserve.errors import InvalidRequest
 from mmserve.intake.draft import ImageInput
+from mmserve.intake.fetcher import Fetcher, Unfetchable
+from mmserve.intake.local_files import LocalFiles
+from mmserve.intake.quota import Lease
 
 _INLINE_LENGTH = 1 << 19  # up to here, the work is quicker than handing it to a thread and back
 _DATA_URL = re.compile(r"\s{0,20}data:([^,]{0,200}),", re.IGNORECASE)
-_OTHER_URL = re.compile(r"\s{0,20}[a-z][a-z0-9+.-]{0,20}://", re.IGNORECASE)
+# In base64 a JPEG starts with /9j/, and no other format with a slash.
+_URL_OR_PATH = re.compile(r"\s{0,20}[a-z][a-z0-9+.-]{0,20}://|/(?!9j/)", re.IGNORECASE)
+_LOCAL = re.compile(r"\s*file:|/", re.IGNORECASE)
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
-_EXPECTED = "send the image itself, as base64 or a data URL"
+_PARALLEL_RETRIEVALS = 8
+
+
+File = tuple[bytes, bytes]
+"""A file's hash and its bytes."""
 
 
 class MediaReader:
-    """Serves one call. An image that all rows of a batch share is read once."""
+    """Serves one call. An image that all rows of a batch share is read once, and so is a URL."""
 
-    def __init__(self, decoders: int) -> None:
+    def __init__(self, decoders: int, fetcher: Fetcher, local: LocalFiles, lease: Lease) -> None:
         self.decoding = asyncio.Semaphore(max(1, decoders // 2))
         """Leaves half of the decoders to other calls."""
-        self._files: dict[str, tuple[bytes, bytes]] = {}  # by field, which is quick to hash
+        self._fetcher, self._local, self._lease = fetcher, local, lease
+        self._files: dict[str, File] = {}  # by field, which is quick to hash
         self._one_thread = asyncio.Lock()
+        self._retrievals: dict[str, asyncio.Task[File]] = {}  # by URL or path
+        self._turns = asyncio.Semaphore(_PARALLEL_RETRIEVALS)
 
-    async def read(self, image: ImageInput) -> tuple[bytes, bytes]:
-        """The file's hash and its bytes."""
+    async def read(self, image: ImageInput) -> File:
+        if _URL_OR_PATH.match(image.source):
+            if image.source not in self._retrievals:
+                self._retrievals[image.source] = asyncio.create_task(self._retrieve(image))
+            # Cancelling one reader cancels it for all, which happens only as the whole call ends.
+            return await self._retrievals[image.source]
         async with self._one_thread:
             if image.field not in self._files:
                 is_short = len(image.source) <= _INLINE_LENGTH
@@ -35,9 +51,22 @@ class MediaReader:
                 self._files[image.field] = file
         return self._files[image.field]
 
+    async def _retrieve(self, image: ImageInput) -> File:
+        get = self._local.read if _LOCAL.match(image.source) else self._fetcher.fetch
+        async with self._turns:
+            try:
+                data = await get(image.source, self._lease)
+            except Unfetchable as error:
+                raise InvalidRequest(image.field, str(error)) from None
+            is_short = len(data) <= _INLINE_LENGTH
+            return _hashed(data) if is_short else await asyncio.to_thread(_hashed, data)
 
-def _read(image: ImageInput) -> tuple[bytes, bytes]:
-    data = _decode(image.source, image.field)
+
+def _read(image: ImageInput) -> File:
+    return _hashed(_decode(image.source, image.field))
+
+
+def _hashed(data: bytes) -> File:
     return sha256(data).digest(), data
 
 
@@ -49,8 +78,6 @@ def _decode(source: str, field: str) -> bytes:
                 field, "a data URL must be base64, as in data:image/png;base64,..."
             )
         source = source[url.end() :]
-    elif _OTHER_URL.match(source):
-        raise InvalidRequest(field, f"this server does not fetch URLs; {_EXPECTED}")
     try:
         return pybase64.b64decode(source, validate=True)
     except ValueError:
@@ -59,6 +86,4 @@ def _decode(source: str, field: str) -> bytes:
         tidy = source.encode("ascii").translate(_URL_SAFE, delete=b" \t\r\n=")
         return pybase64.b64decode(tidy + b"=" * (-len(tidy) % 4), validate=True)
     except (binascii.Error, UnicodeEncodeError):
-        raise InvalidRequest(
-            field, f"is not valid base64, and paths are never opened; {_EXPECTED}"
-        ) from None
+        raise InvalidRequest(field, "is not valid base64, a URL or an absolute path") from None

@@ -5,6 +5,8 @@ from tokenizers import Tokenizer
 from tests.api.traffic import KEY, ORIGIN, POISON_ID, STRICT_LIMITS, Bystander, serve_tiny
 from tests.checkpoints import Oracle
 
+LOOPBACK_ONLY = "--allowed-media-domains=127.0.0.1"
+
 
 @pytest.fixture(scope="package")
 def model(checkpoint):
@@ -38,13 +40,20 @@ def server(model):
 def strict(model):
     """Its limits are low, and the text POISON makes it fail."""
     limits = (f"--{flag}={value}" for flag, value in STRICT_LIMITS.items())
-    yield from _unharmed(model, *limits, f"--inject-fault=nan:{POISON_ID}")
+    yield from _unharmed(model, *limits, f"--inject-fault=nan:{POISON_ID}", LOOPBACK_ONLY)
 
 
 @pytest.fixture(scope="package")
-def guarded(model):
-    """It has an API key, and lets one origin in."""
-    flags = ["--max-total-tokens=4096", f"--allowed-origins={ORIGIN}"]
+def media_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("media")
+
+
+@pytest.fixture(scope="package")
+def guarded(model, media_folder):
+    """It has an API key, lets one origin in, and reads images from loopback and from a folder."""
+    flags = ["--max-total-tokens=4096", f"--allowed-origins={ORIGIN}", LOOPBACK_ONLY]
+    flags += ["--allow-private-media-hosts", f"--allowed-local-media-path={media_folder}"]
+    flags += ["--media-timeout=2", "--max-media-bytes=1000000"]
     with serve_tiny(model, *flags, api_key=KEY) as server:
         yield server
         assert "Traceback" not in server.log

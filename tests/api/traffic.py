@@ -84,14 +84,16 @@ def connect(server, receive_buffer=None):
     return connection
 
 
-def head(length, path="/generate"):
-    return f"POST {path} HTTP/1.1\r\nhost: test\r\ncontent-length: {length}\r\n\r\n".encode()
+def head(length, path="/generate", key=None):
+    lines = [f"POST {path} HTTP/1.1", "host: test", f"content-length: {length}"]
+    lines += [f"authorization: Bearer {key}"] if key else []
+    return "\r\n".join([*lines, "", ""]).encode()
 
 
-def send(server, body, path="/generate", receive_buffer=None):
+def send(server, body, path="/generate", receive_buffer=None, key=None):
     """A socket on which the request has been sent, and nothing read."""
     connection, content = connect(server, receive_buffer), json.dumps(body).encode()
-    connection.sendall(head(len(content), path) + content)
+    connection.sendall(head(len(content), path, key) + content)
     return connection
 
 
