@@ -58,7 +58,7 @@ class Fetcher:
             raise Unfetchable(f"the download took over {seconds:g} s (--media-timeout)") from None
         except (httpx.InvalidURL, UnicodeError) as error:
             raise Unfetchable(f"the URL is not valid: {str(error)[:200]}") from None
-        except httpx.ProtocolError:
+        except (httpx.ProtocolError, ValueError):  # as from a length of 5000 digits
             # The parser would quote whatever another kind of service has said.
             raise Unfetchable("the host's answer is cut short, or is not HTTP") from None
         except (httpx.TransportError, OSError) as error:

@@ -21,6 +21,7 @@ ANSWERS = {
     "/html": OK + b"\r\n<html></html>",
     "/packed": OK + b"content-encoding: gzip\r\n\r\n" + gzip.compress(bytes(1 << 22)),
     "/huge": OK + b"content-length: 99999999999\r\n\r\n",
+    "/absurd": OK + b"content-length: %b\r\n\r\n" % (b"9" * 5000),
     "/cut": OK + b"content-length: 999\r\n\r\n" + PNG[:9],
     "/babble": b"SSH-2.0-secret\r\n\r\n",
     "/stall": OK + b"\r\n" + bytes(50_000),

@@ -47,7 +47,7 @@ def test_a_host_that_misbehaves_fails_only_its_request(guarded, host):
     causes = {
         **dict.fromkeys(("/stall", "/drip"), "--media-timeout"),
         **dict.fromkeys(("/endless", "/huge"), "--max-media-bytes"),
-        **dict.fromkeys(("/cut", "/babble"), "cut short, or is not HTTP"),
+        **dict.fromkeys(("/cut", "/babble", "/absurd"), "cut short, or is not HTTP"),
         **{"/loop": "--max-media-redirects", "/missing": "HTTP 404", "/html": "HTML"},
         "/packed": "Content-Encoding",
     }
