@@ -12,7 +12,9 @@ import msgspec
 from mmserve.errors import InvalidRequest, OverLimit
 from mmserve.intake.adapters import Adapters
 from mmserve.intake.draft import Draft, ImageInput, Order, TextRules
+from mmserve.intake.fetcher import Fetcher
 from mmserve.intake.grammars import Grammar, Grammars
+from mmserve.intake.local_files import LocalFiles
 from mmserve.intake.media import MediaReader
 from mmserve.intake.pictures import Picture, Pictures
 from mmserve.intake.pool import BadInput
@@ -45,6 +47,7 @@ class Door:
     ) -> None:
         self._settings, self._spec, self._eos_ids = settings, spec, eos_ids
         self._prompts, self._pictures, self._adapters = prompts, pictures, adapters
+        self._fetcher, self._local_files = Fetcher(settings), LocalFiles(settings)
         self._grammars = grammars
         self._seeds = random.Random(settings.random_seed)
 
@@ -58,7 +61,7 @@ class Door:
         lease.take(requests=max(0, answers - 1))  # the call has counted as one since it arrived
         # Drawn first, so that the seeds do not depend on which image is decoded sooner.
         seeds = [self._seeds.getrandbits(64) if d.seed is None else d.seed for d in drafts]
-        media = self._media()
+        media = self._media(lease)
         admit = partial(self._admit, lease=lease, media=media, cache_tokens=cache_tokens)
         orders = await _in_parallel(
             partial(admit, d, s) for d, s in zip(drafts, seeds, strict=True)
@@ -74,7 +77,7 @@ class Door:
             encode = partial(self._prompts.encode_raw, draft, text)
             return await _run(len(text) <= _INLINE_PROMPT, encode)
         self._check_limits(draft)
-        prompt, _ = await self._build(draft, b"", lease, self._media())
+        prompt, _ = await self._build(draft, b"", lease, self._media(lease))
         return self._prompts.visible_ids(prompt.ids)
 
     async def _constrain(
@@ -155,8 +158,8 @@ class Door:
         prompt = await _run(is_short, partial(self._prompts.build, draft, prepared, layouts))
         return prompt, loaded
 
-    def _media(self) -> MediaReader:
-        return MediaReader(self._pictures.decoders.size)
+    def _media(self, lease: Lease) -> MediaReader:
+        return MediaReader(self._pictures.decoders.size, self._fetcher, self._local_files, lease)
 
     def _check_limits(self, draft: Draft) -> None:
         settings, prefix, stops = self._settings, draft.fields.sampling_prefix, _stops(draft)
