@@ -8,6 +8,7 @@ from typing import Any
 
 from mmserve.api.body import validate
 from mmserve.api.chat import ChatCompletion
+from mmserve.api.constraints import GrammarFields, one_constraint
 from mmserve.errors import InvalidRequest
 from mmserve.intake.draft import (
     CacheSalt,
@@ -32,7 +33,7 @@ Prepare = Callable[[Service, Any, dict[str, Any]], Draft]
 _GENERATE_MAX_TOKENS = 128  # as on /generate
 
 
-class _Options(SamplingFields):
+class _Options(SamplingFields, GrammarFields):
     adapter: str | None = None
     cache_salt: CacheSalt | None = None
     detail: DetailName = "auto"
@@ -81,6 +82,7 @@ def prepare_generate(service: Service, prompt: Any, given: dict[str, Any]) -> Dr
         prompt=validate(_Prompt, {"prompt": _plain(prompt, "prompt")}).prompt,
         images=images,
         adapter=options.adapter,
+        constraint=one_constraint(options.grammar_options()),
         cache_salt=options.cache_salt,
         sampling=options,
         max_tokens=options.max_tokens,

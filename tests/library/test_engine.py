@@ -126,6 +126,11 @@ def test_a_salt_parts_the_caches(engine):
         assert [answer.cached_tokens > 0 for answer in answers] == [False, True, False]
 
 
+def test_an_answer_follows_a_grammar(engine):
+    assert engine.chat("Hi", json_schema={"enum": ["yes", "no"]}).text.strip() in ('"yes"', '"no"')
+    assert engine.generate("Hi", regex="[0-9]{3}").text.isdigit()
+
+
 def test_an_adapter_is_picked_by_name(engine):
     for call in (engine.chat, engine.generate):
         assert call("Hi", adapter="tuned", **SHORT).token_ids != call("Hi", **SHORT).token_ids
@@ -229,7 +234,7 @@ def test_a_fork_is_refused_and_leaves_the_engine_alone(engine):
 
 def test_closing_fails_running_calls_and_ends_every_process(engine):
     service = engine._host.service
-    children = [service.crew.worker.pid, *service.decoders.pids]
+    children = [service.crew.worker.pid, *service.decoders.pids, *service.grammars.pids]
     pieces = iter(engine.stream_generate("Hi", **ENDLESS))
     next(pieces)
     engine.close()
