@@ -251,3 +251,18 @@ def test_flags_must_suit_the_input(job, tmp_path):
     assert "needs --prompt" in refusal("batch", tmp_path, "--output", "x")
     assert "holds no images" in refusal("batch", tmp_path, "--output", "x", "--prompt=Hi")
     assert "does not exist" in refusal("batch", "nothing", "--output", "x")
+
+
+@pytest.mark.parametrize(
+    ("url", "body"),
+    [
+        ("/v1/completions", {"prompt": "Hi", "max_tokens": 3}),
+        ("/v1/responses", {"input": "Hi", "max_output_tokens": 16}),
+    ],
+)
+def test_the_other_routes_give_their_text(server, job, out, url, body):
+    run(*job([request("a", url=url, body=body | {"temperature": 0})]), "--url", server.url)
+    (result,) = results(out)
+    reply = server.post(body | {"temperature": 0}, url).json()
+    holder = reply["choices"][0] if "choices" in reply else reply["output"][0]["content"][0]
+    assert result["text"] == holder["text"] != ""
