@@ -28,6 +28,9 @@ def test_a_reply(server, oracle):
         "finish_reason": {"type": "length", "length": 8},
         "prompt_tokens": len(expected.prompt_ids),
         "completion_tokens": 8,
+        "reasoning_tokens": 0,
+        "num_retractions": 0,
+        "weight_version": "default",
         "image_tokens": expected.prompt_ids.count(oracle.model.config.image_token_index),
     }
 
