@@ -143,7 +143,7 @@ class Client:
         """Ends without an exception only if the server has finished the answer."""
         finished = False
         async with self._call("POST", "chat/completions", body) as response:
-            async for data in _event_data(response):
+            async for data in event_data(response):
                 if data != b"[DONE]":
                     delta = _read_delta(data)
                     finished |= bool(delta.finish_reason)
@@ -179,7 +179,7 @@ class Client:
             raise CallFailed(f"the connection to {self.url} broke: {_describe(error)}") from error
 
 
-async def _event_data(response: httpx.Response) -> AsyncIterator[bytes]:
+async def event_data(response: httpx.Response) -> AsyncIterator[bytes]:
     # httpx's own lines would also end at U+2028 and its like, which JSON leaves unescaped.
     rest = b""
     async for block in response.aiter_bytes():

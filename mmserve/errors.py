@@ -25,6 +25,10 @@ class RequestError(Exception):
         """Pickles without `__init__`, whose arguments differ between the kinds."""
         return type(self).__new__, (type(self), *self.args), self.__dict__
 
+    def drop_frames(self) -> None:
+        """They hold the request's body, and often this error too: a cycle that would linger."""
+        self.__traceback__ = self.__context__ = self.__cause__ = None
+
     @property
     def is_retryable(self) -> bool:
         return self.status in (429, 503)

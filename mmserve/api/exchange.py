@@ -63,8 +63,7 @@ class Exchange(Response):
                 request, settings = Request(scope, receive), self._service.settings
                 await self._attend(await read_body(request, lease, settings, self._read), lease)
         except RequestError as error:
-            # Its frames hold the body, and often the error too: a cycle that would linger.
-            error.__traceback__ = error.__context__ = error.__cause__ = None
+            error.drop_frames()
             await self._refuse(error)
         except Exception:
             log.exception(

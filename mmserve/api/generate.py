@@ -32,7 +32,7 @@ from mmserve.service import Service
 from mmserve.settings import Settings
 from mmserve.supervisor.journal import Generation
 
-_DEFAULT_MAX_NEW_TOKENS = 128
+DEFAULT_MAX_NEW_TOKENS = 128
 _UNSUPPORTED = (
     *(
         "input_embeds",
@@ -176,7 +176,7 @@ class Generate:
             cache_salt=self._salts[row],
             sampling=params,
             max_tokens=params.max_new_tokens,
-            default_max_tokens=_DEFAULT_MAX_NEW_TOKENS,
+            default_max_tokens=DEFAULT_MAX_NEW_TOKENS,
             min_tokens=params.min_new_tokens,
             seed=params.sampling_seed,
             keep_stop=params.no_stop_trim,

@@ -25,7 +25,7 @@ async def attempt(
         with open_lease() as lease:
             return await act(await read_body(request, lease, settings, read), lease)
     except RequestError as error:
-        error.__traceback__ = error.__context__ = error.__cause__ = None  # they hold the body
+        error.drop_frames()
         return error
     except ClientDisconnect:
         return InvalidRequest("body", "the client left")

@@ -11,8 +11,9 @@ from itertools import pairwise
 from typing import Any
 
 import httpx
-import pybase64
 from PIL import Image
+
+from mmserve.client import data_url, event_data
 
 CHAT = "/v1/chat/completions"
 PHOTO_SIZE = (1024, 768)
@@ -41,7 +42,7 @@ def photo(size: tuple[int, int], seed: int) -> str:
     colours = Image.frombytes("RGB", (128, 96), random.Random(seed).randbytes(3 * 128 * 96))
     file = io.BytesIO()
     colours.resize(size, Image.Resampling.BICUBIC).save(file, "JPEG")
-    return "data:image/jpeg;base64," + pybase64.b64encode(file.getvalue()).decode()
+    return data_url(file.getvalue(), "photo.jpg")
 
 
 class Bystander:
@@ -66,13 +67,12 @@ class Bystander:
         async with http.stream("POST", CHAT, content=self._body) as response:
             if response.is_error:
                 return (await response.aread()).decode()
-            async for line in response.aiter_lines():
-                if line == "data: [DONE]":
+            async for data in event_data(response):
+                if data == b"[DONE]":
                     return None
-                if line.startswith('data: {"error"'):
-                    return line.removeprefix("data: ")
-                if line:
-                    self.arrivals.append(time.monotonic())
+                if data.startswith(b'{"error"'):
+                    return data.decode()
+                self.arrivals.append(time.monotonic())
         return "the stream ended without [DONE]"
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from mmserve.api.body import validate
 from mmserve.api.chat import ChatCompletion
 from mmserve.api.constraints import GrammarFields, one_constraint
+from mmserve.api.generate import DEFAULT_MAX_NEW_TOKENS
 from mmserve.errors import InvalidRequest
 from mmserve.intake.draft import (
     CacheSalt,
@@ -29,8 +30,6 @@ from mmserve.service import Service
 from mmserve.settings import Settings
 
 Prepare = Callable[[Service, Any, dict[str, Any]], Draft]
-
-_GENERATE_MAX_TOKENS = 128  # as on /generate
 
 
 class _Options(SamplingFields, GrammarFields):
@@ -86,7 +85,7 @@ def prepare_generate(service: Service, prompt: Any, given: dict[str, Any]) -> Dr
         cache_salt=options.cache_salt,
         sampling=options,
         max_tokens=options.max_tokens,
-        default_max_tokens=_GENERATE_MAX_TOKENS,
+        default_max_tokens=DEFAULT_MAX_NEW_TOKENS,
         min_tokens=options.min_tokens,
         seed=None if options.seed == -1 else options.seed,
     )
