@@ -1,8 +1,9 @@
-"""The C allocator, tuned for a process that handles one file of some megabytes after another."""
+"""The C allocator and the garbage collector, tuned for a server's processes."""
 
 import ctypes
-
-from mmserve.settings import MIB
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
@@ -13,5 +14,16 @@ def reuse_freed_memory() -> None:
     That measured half of the front's time for a 12-megapixel photo.
     """
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 16 * MIB)
-        mallopt(_M_TRIM_THRESHOLD, 128 * MIB)
+        mallopt(_M_MMAP_THRESHOLD, 16 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """Modules are never garbage, and searching them for it is a quarter of PyTorch's import."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -12,7 +12,7 @@ import threading
 import uvloop
 
 from mmserve import __version__
-from mmserve.allocator import reuse_freed_memory
+from mmserve.allocator import importing, reuse_freed_memory
 from mmserve.cli.flags import add_settings, read_settings
 from mmserve.cli.sglang_flags import add_sglang_flags
 from mmserve.errors import StartupError
@@ -72,10 +72,12 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
     crew = Crew(settings)
     crew.spawn()
     try:
-        from mmserve.intake.checkpoint import read_checkpoint
-        from mmserve.server import serve
-        from mmserve.service import Service
+        with importing():
+            from mmserve.intake.checkpoint import read_checkpoint
+            from mmserve.server import serve
+            from mmserve.service import Service
 
-        await serve(Service(settings, read_checkpoint(settings), crew), listener)
+            checkpoint = read_checkpoint(settings)
+        await serve(Service(settings, checkpoint, crew), listener)
     finally:
         await crew.dismiss()

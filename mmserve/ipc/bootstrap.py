@@ -9,6 +9,8 @@ import socket
 import sys
 import traceback
 
+from mmserve.allocator import importing
+
 _PR_SET_PDEATHSIG = 1
 
 
@@ -25,7 +27,9 @@ def main(module: str, descriptor: int, front: int) -> None:
     os.set_inheritable(descriptor, False)
     sock = socket.socket(fileno=descriptor)
     try:
-        importlib.import_module(module).main(sock)
+        with importing():
+            program = importlib.import_module(module)
+        program.main(sock)
     except (EOFError, ConnectionError):
         os._exit(0)
     except BaseException:

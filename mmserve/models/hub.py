@@ -4,8 +4,6 @@ import json
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-
 from mmserve.errors import StartupError
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
@@ -16,6 +14,8 @@ def fetch(name: str, patterns: list[str] = _SMALL_FILES) -> Path:
     """The folder of a model, holding at least those of its files that match."""
     if (folder := Path(name).expanduser()).is_dir():
         return folder
+    from huggingface_hub import snapshot_download  # which workers never need, and is slow
+
     try:
         return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
     except Exception as error:  # the hub's errors share no base class
