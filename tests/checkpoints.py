@@ -194,10 +194,10 @@ class Oracle:
     def logprobs_along(self, text: str, images, output_ids: list[int]) -> torch.Tensor:
         """The whole distribution before each token of a given answer."""
         step = self._stepper()
-        rows = [step(**self.inputs(text, images))[-1]]
-        for token in output_ids[:-1]:
-            rows.append(step(input_ids=torch.tensor([[token]], device=self.model.device))[-1])
-        return torch.stack(rows).cpu()
+        rows = [step(**self.inputs(text, images))[-1:]]
+        if len(output_ids) > 1:
+            rows.append(step(input_ids=torch.tensor([output_ids[:-1]], device=self.model.device)))
+        return torch.cat(rows).cpu()
 
     def _stepper(self):
         """A function from further inputs to their logprobs, which remembers the earlier ones."""

@@ -13,6 +13,7 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from mmserve.launcher import launch
+from tests.forking import launch_forked
 
 GREEDY = {"temperature": 0, "ignore_eos": True, "max_new_tokens": 8}
 
@@ -81,15 +82,17 @@ class Server:
 
 
 @contextmanager
-def serve(model, *flags, device="cpu", standby=False, env=None, api_key=None):
-    """Without a standby there are two processes fewer to start."""
+def serve(model, *flags, device="cpu", standby=False, env=None, api_key=None, forked=True):
+    """Without a standby there are two processes fewer to start. `forked` spares their imports."""
     flags = [f"--model-path={model}", f"--device={device}", *map(str, flags)]
     flags.append("--allowed-media-domains=none.invalid")  # no URL is fetched, whatever a test sends
+    assert not (forked and api_key)
     if not standby:
         flags.append("--no-standby")
     with tempfile.NamedTemporaryFile("w", suffix=".log") as log:
         try:
-            with launch(flags, log, env, api_key) as launched:
+            start = launch_forked(flags, log, env) if forked else launch(flags, log, env, api_key)
+            with start as launched:
                 server = Server(launched, Path(log.name), api_key)
                 with server.http:
                     yield server

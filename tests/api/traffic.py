@@ -2,7 +2,6 @@
 
 import functools
 import json
-import os
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -42,7 +41,7 @@ STRICT_LIMITS = {
 def serve_tiny(model, *flags, **options):
     """A second thread would only spin, on a core that the front and the tests need."""
     flags = ("--served-model-name=tiny", "--image-decoders=2", "--watchdog-timeout=600", *flags)
-    return serve(model, *flags, env=os.environ | {"OMP_NUM_THREADS": "1"}, **options)
+    return serve(model, *flags, forked=False, **options)
 
 
 def image_part(url=IMAGE, **options):

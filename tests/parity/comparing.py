@@ -31,10 +31,12 @@ def assert_matches(server, oracle, *cases, tokens=8):
     """Returns each answer's meta_info."""
     answers = ask(server, cases, tokens)
     for case, answer in zip(cases, answers, strict=True):
-        expected, meta = oracle.generate(*case, max_new_tokens=tokens), answer["meta_info"]
-        assert meta["prompt_tokens"] == len(expected.prompt_ids)
-        assert answer["output_ids"] == expected.output_ids
+        ids, meta = answer["output_ids"], answer["meta_info"]
+        assert meta["prompt_tokens"] == oracle.inputs(*case)["input_ids"].numel()
+        # An answer is the greedy one if each of its tokens is the best after those before it.
+        best = oracle.logprobs_along(*case, ids)[:, : len(oracle.tokenizer)].max(1)
+        assert len(ids) == tokens and ids == best.indices.tolist()
         logprobs = [logprob for logprob, _, _ in meta["output_token_logprobs"]]
-        assert logprobs == pytest.approx(expected.logprobs, abs=TOLERANCE)
+        assert logprobs == pytest.approx(best.values.tolist(), abs=TOLERANCE)
     server.assert_everything_came_back()
     return [answer["meta_info"] for answer in answers]

@@ -33,7 +33,7 @@ ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
 def serve_with_standby(model, *flags, standby=True):
     sizes = ("--dtype=float32", "--max-total-tokens=16384", "--max-running-requests=16")
     flags = (*sizes, "--image-decoders=2", *flags)
-    return serve(model, *flags, device=DEVICE, standby=standby, env=ONE_THREAD)
+    return serve(model, *flags, device=DEVICE, standby=standby, env=ONE_THREAD, forked=False)
 
 
 def poisoned(kind, rid, poisons=POISON, **sampling):
