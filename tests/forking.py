@@ -32,6 +32,8 @@ _IMPORTS = [
 
 @contextmanager
 def launch_forked(flags, log, env=None):
+    # Or an import that only asks whether there is a GPU would start CUDA, which no fork can use.
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(_IMPORTS)
     (stdin, tether), (printed, stdout) = context.Pipe(duplex=False), context.Pipe(duplex=False)
@@ -57,7 +59,6 @@ def _be_front(arguments, env, stdin, stdout, log_path):
     from mmserve import cli
     from mmserve.ipc import child
 
-    os.environ.clear()
     os.environ.update(env)
     os.dup2(stdin.fileno(), 0)
     os.dup2(stdout.fileno(), 1)
