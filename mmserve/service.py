@@ -21,6 +21,7 @@ from mmserve.supervisor.handles import OnLoading
 from mmserve.supervisor.journal import Call
 from mmserve.supervisor.quarantine import Quarantine
 from mmserve.supervisor.supervisor import Supervisor
+from mmserve_vision.layout import Layout
 
 State = Literal["starting", "serving", "recovering", "failing", "draining"]
 
@@ -112,7 +113,7 @@ class Service:
             self.supervisor.abort(self._aborted)
         return call
 
-    async def tokenize(self, draft: Draft, lease: Lease) -> list[int]:
+    async def tokenize(self, draft: Draft, lease: Lease) -> tuple[list[int], list[Layout]]:
         return await self._door.tokenize(draft, lease)
 
     def abort(self, name: str | None) -> None:

@@ -19,6 +19,7 @@ from mmserve.intake.draft import Draft, FieldNames, ListOf, SamplingFields, Sche
 from mmserve.intake.prompt import out_of_range
 from mmserve.intake.quota import Lease
 from mmserve.service import Service
+from mmserve_vision.layout import Layout, regions
 
 _UNSUPPORTED = ("tools", "chat_template", "documents", "mm_processor_kwargs")
 
@@ -28,6 +29,7 @@ class TokenizeRequest(Conversation):
     messages: Messages | None = None
     add_special_tokens: bool = True
     return_token_strs: bool = False
+    return_image_regions: bool = False
 
 
 class DetokenizeRequest(Schema):
@@ -58,7 +60,7 @@ def token_routes(service: Service) -> APIRouter:
     return router
 
 
-def _read_prompt(data: dict[str, Any]) -> tuple[Draft, bool]:
+def _read_prompt(data: dict[str, Any]) -> tuple[Draft, TokenizeRequest]:
     refuse_unsupported(data, _UNSUPPORTED)
     body = validate(TokenizeRequest, data)
     if (body.prompt is None) == (body.messages is None):
@@ -76,16 +78,26 @@ def _read_prompt(data: dict[str, Any]) -> tuple[Draft, bool]:
         sampling=SamplingFields(),
         max_tokens=0,
     )
-    return draft, body.return_token_strs
+    return draft, body
 
 
-async def _tokenize(service: Service, asked: tuple[Draft, bool], lease: Lease) -> Any:
-    (draft, wants_names), checkpoint = asked, service.checkpoint
-    ids, names = await service.tokenize(draft, lease), None
-    if wants_names:
+async def _tokenize(service: Service, asked: tuple[Draft, TokenizeRequest], lease: Lease) -> Any:
+    (draft, body), checkpoint = asked, service.checkpoint
+    (ids, layouts), names = await service.tokenize(draft, lease), None
+    if body.return_token_strs:
         names = await wire.JsonList().extend(map(checkpoint.tokenizer.token_name, ids))
     context = checkpoint.spec.context_length
-    return {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": names}
+    reply = {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": names}
+    if body.return_image_regions:
+        reply["images"] = [_describe(service, layout) for layout in layouts]
+    return reply
+
+
+def _describe(service: Service, layout: Layout) -> dict[str, Any]:
+    vision, (width, height) = service.checkpoint.spec.vision, layout.size
+    assert vision
+    views = regions(layout, vision.tile_size)
+    return {"width": width, "height": height, "tokens": layout.tokens, "views": views}
 
 
 async def _detokenize(service: Service, body: DetokenizeRequest, _: Lease) -> Any:

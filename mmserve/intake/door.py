@@ -71,14 +71,14 @@ class Door:
             await self._constrain(draft, choices, masks, lease)
         return [order for choices in orders for order in choices]
 
-    async def tokenize(self, draft: Draft, lease: Lease) -> list[int]:
-        """The prompt's ids, also if they are somewhat too many to answer."""
+    async def tokenize(self, draft: Draft, lease: Lease) -> tuple[list[int], list[Layout]]:
+        """The prompt's ids, also if somewhat too many to answer, and its images' layouts."""
         if isinstance(text := draft.prompt, str):
             encode = partial(self._prompts.encode_raw, draft, text)
-            return await _run(len(text) <= _INLINE_PROMPT, encode)
+            return await _run(len(text) <= _INLINE_PROMPT, encode), []
         self._check_limits(draft)
-        prompt, _ = await self._build(draft, b"", lease, self._media(lease))
-        return self._prompts.visible_ids(prompt.ids)
+        prompt, loaded = await self._build(draft, b"", lease, self._media(lease))
+        return self._prompts.visible_ids(prompt.ids), [layout for _, layout in loaded]
 
     async def _constrain(
         self, draft: Draft, orders: list[Order], masks: dict[Grammar, bytes], lease: Lease

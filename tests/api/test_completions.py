@@ -137,6 +137,17 @@ def test_tokenize_counts_a_conversation_as_chat_does(server, oracle):
     server.assert_everything_came_back()
 
 
+def test_tokenize_tells_what_the_model_sees_of_an_image(server, tokenizer):
+    reply = server.post(chat_body(image_part(), return_image_regions=True), "/tokenize").json()
+    (image,) = reply["images"]
+    assert (image["width"], image["height"]) == (90, 60)
+    assert image["tokens"] == reply["tokens"].count(tokenizer.token_to_id("<image>"))
+    overview, tiles = image["views"]
+    assert overview == [[0, 0, 90, 60]]
+    assert len(tiles) > 1
+    assert sum((right - left) * (bottom - top) for left, top, right, bottom in tiles) == 90 * 60
+
+
 @pytest.mark.parametrize(
     ("path", "body", "field", "cause"),
     [

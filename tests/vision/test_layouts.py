@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmserve_vision.families import Family, read_family
-from mmserve_vision.layout import NEWLINE
+from mmserve_vision.layout import NEWLINE, regions
 from mmserve_vision.tiles import cut_tiles
 from tests import checkpoints
 
@@ -217,6 +217,19 @@ def test_tiling_bounds_the_work_for_any_shape(real, size):
     layout = family.layout(size, "auto")
     assert layout.tiles <= family.max_tiles
     assert all(1 <= side <= 2048 for view in layout.views for to in view.resizes for side in to)
+
+
+@pytest.mark.parametrize(
+    ("real", "size", "expected"),
+    [
+        ("llava", (800, 400), [[(200, 0, 600, 400)]]),
+        ("llava-next", (600, 200), [[(0, 0, 600, 200)], [(0, 0, 300, 200), (300, 0, 600, 200)]]),
+    ],
+    indirect=["real"],
+)
+def test_regions_leave_out_what_is_cropped_and_what_is_padding(real, size, expected):
+    family, _ = real
+    assert regions(family.layout(size, "auto"), family.tile_size) == expected
 
 
 def test_a_family_crosses_a_process_boundary(tiny):

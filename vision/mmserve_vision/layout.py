@@ -6,6 +6,7 @@ from msgspec import Struct
 
 Detail = Literal["low", "auto"]
 Size = tuple[int, int]  # width, height
+Box = tuple[int, int, int, int]  # left, top, right, bottom
 
 NEWLINE = -1
 """In a list of feature rows: the family's learnt end-of-row vector instead of a tile's row."""
@@ -33,3 +34,18 @@ class Layout(Struct, frozen=True, array_like=True):
     def tokens(self) -> int:
         """The number of feature rows in the prompt; the text between them is not counted."""
         return sum(piece for piece in self.pieces if isinstance(piece, int))
+
+
+def regions(layout: Layout, tile_size: int) -> list[list[Box]]:
+    """For each view, the part of the original image that each of its tiles shows."""
+
+    def box(x: int, y: int, resized: Size) -> Box:
+        left, right = _span(x, tile_size, resized[0], layout.size[0])
+        top, bottom = _span(y, tile_size, resized[1], layout.size[1])
+        return left, top, right, bottom
+
+    return [[box(x, y, view.resizes[-1]) for x, y in view.corners] for view in layout.views]
+
+
+def _span(start: int, length: int, resized: int, original: int) -> list[int]:
+    return [round(min(max(at / resized, 0), 1) * original) for at in (start, start + length)]
