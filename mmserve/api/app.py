@@ -1,5 +1,7 @@
 """The routes."""
 
+import asyncio
+
 from fastapi import FastAPI
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
@@ -32,6 +34,7 @@ _SCHEMAS: list[type[BaseModel]] = [
 
 def build_app(service: Service) -> FastAPI:
     app = FastAPI(title="mmserve", version=__version__, redoc_url=None)
+    app.state.large_bodies = asyncio.Lock()
 
     @app.post("/generate", **takes(GenerateRequest))
     @app.put("/generate", include_in_schema=False)

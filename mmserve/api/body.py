@@ -11,6 +11,7 @@ import pydantic_core
 from pydantic import BaseModel, ValidationError
 from starlette.requests import Request
 
+from mmserve.api.turns import Turn
 from mmserve.errors import BodyTooLarge, InvalidRequest, SlowClient
 from mmserve.intake.quota import Lease
 from mmserve.settings import Settings
@@ -30,14 +31,17 @@ async def read_body(
     request: Request, lease: Lease, settings: Settings, interpret: Callable[[dict[str, Any]], T]
 ) -> T:
     parts, size, values = [], 0, 0
-    _check_size(int(request.headers.get("content-length", 0)), values, settings)
-    async for part in _arrivals(request, settings.client_timeout):
-        parts.append(part)
-        new_values = _count_values(part)
-        size, values = size + len(part), values + new_values
-        _check_size(size, values, settings)
-        # The bytes count once as they were parsed, and once as they were decoded.
-        lease.take(size=2 * len(part) + _VALUE_BYTES * new_values)
+    announced = int(request.headers.get("content-length", 0))
+    _check_size(announced, values, settings)
+    async with Turn(request.app.state.large_bodies, announced) as turn:
+        async for part in _arrivals(request, settings.client_timeout):
+            turn.renew()
+            parts.append(part)
+            new_values = _count_values(part)
+            size, values = size + len(part), values + new_values
+            _check_size(size, values, settings)
+            # The bytes count once as they were parsed, and once as they were decoded.
+            lease.take(size=2 * len(part) + _VALUE_BYTES * new_values)
 
     def work() -> T:
         body = b"".join(parts)
