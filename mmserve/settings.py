@@ -38,6 +38,12 @@ class Settings(Struct, frozen=True, kw_only=True):
         Literal["auto", "fp8", "fp8_e4m3"], _flag("auto is --dtype; fp8 takes a byte a number")
     ] = "auto"
     random_seed: Annotated[int, _flag("seeds the requests that bring no seed", ge=0)] | None = None
+    min_pixels: (
+        Annotated[int, _flag("Qwen-VL: smaller images are enlarged", ge=1, le=2**27)] | None
+    ) = None
+    max_pixels: (
+        Annotated[int, _flag("Qwen-VL: larger images are shrunk", ge=1, le=2**27)] | None
+    ) = None
 
     # The address
     host: Annotated[str, _flag("the address to listen on")] = "127.0.0.1"

@@ -3,8 +3,10 @@
 import importlib
 import inspect
 import zlib
+from functools import cache, wraps
 from pathlib import Path
 from typing import NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -12,8 +14,10 @@ import transformers
 from PIL import Image
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
-VISION_MODELS = ("llava", "llava-siglip", "llava-next", "idefics3", "smolvlm")
-TEXT_MODELS = ("llama", "llama-mqa-tied", "mistral-window", "qwen2")
+TILED_MODELS = ("llava", "llava-siglip", "llava-next", "idefics3", "smolvlm")
+QWEN_MODELS = ("qwen2-vl", "qwen2.5-vl", "qwen3-vl")
+VISION_MODELS = (*TILED_MODELS, *QWEN_MODELS)
+TEXT_MODELS = ("llama", "llama-mqa-tied", "mistral-window", "qwen2", "qwen3")
 
 CONTEXT = 2048
 SPARE_ROWS = 5
@@ -27,6 +31,8 @@ _IDEFICS3_TOKENS = [
     "<end_of_utterance>",
     *(f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)),
 ]
+_QWEN_TOKENS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"]
+_PLACEHOLDERS = dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl"), "".join(_QWEN_TOKENS[:3]))
 _CHAT_TEMPLATE = (
     "{% for message in messages %}{{ '<|im_start|>' + message['role'] + '\n' }}"
     "{% if message['content'] is string %}{{ message['content'] }}"
@@ -42,6 +48,14 @@ _DECODERS = {
     "llava-next": {"model_type": "mistral", "sliding_window": None},
     "idefics3": {"model_type": "llama", "head_dim": 32},
     "smolvlm": {"model_type": "llama"},
+    "qwen2-vl": {"rope_parameters": {"rope_theta": 1e3, "mrope_section": [2, 3, 3]}},
+    "qwen2.5-vl": {"rope_parameters": {"rope_theta": 1e3, "mrope_section": [2, 3, 3]}},
+    "qwen3-vl": {
+        "head_dim": 32,
+        "num_hidden_layers": 3,
+        "rope_parameters": {"rope_theta": 1e3, "mrope_section": [8, 4, 4]},
+    },
+    "qwen3": {"model_type": "qwen3", "head_dim": 32, "attention_bias": True},
     "llama": {"model_type": "llama", "num_key_value_heads": 4},
     "llama-mqa-tied": {
         "model_type": "llama",
@@ -77,6 +91,11 @@ _DECODERS = {
 }
 
 
+def spelt(text: str, model_type: str) -> str:
+    """The text with each <image> as this model writes it."""
+    return text.replace("<image>", _PLACEHOLDERS.get(model_type, "<image>"))
+
+
 def build(name: str, folder: Path) -> Path:
     """Save the named checkpoint in `folder`, and return that. It is the same every time."""
     folder = Path(folder)
@@ -102,7 +121,7 @@ def build(name: str, folder: Path) -> Path:
         model = transformers.AutoModelForCausalLM.from_config(config)
     else:
         config, processor = _VISION_PARTS[name](decoder, tokenizer)
-        processor.chat_template = _CHAT_TEMPLATE
+        processor.chat_template = spelt(_CHAT_TEMPLATE, config.model_type)
         processor.save_pretrained(folder)
         model = transformers.AutoModelForImageTextToText.from_config(config)
     randomize(model, seed=zlib.crc32(name.encode()))
@@ -166,7 +185,7 @@ class Oracle:
 
     def inputs(self, text: str, images=()):
         """As in `apply_chat_template`, a text that starts with BOS does not get a second one."""
-        bos = self.tokenizer.bos_token
+        text, bos = spelt(text, self.model.config.model_type), self.tokenizer.bos_token
         options = {"return_tensors": "pt", "add_special_tokens": not (bos and text.startswith(bos))}
         if not images:
             return self.tokenizer(text, **options).to(self.model.device)
@@ -201,18 +220,26 @@ class Oracle:
 
     def _stepper(self):
         """A function from further inputs to their logprobs, which remembers the earlier ones."""
+        if hasattr(self.model.base_model, "rope_deltas"):
+            self.model.base_model.rope_deltas = None  # or a text would get the last image's
         renamed = "cache" in inspect.signature(self.model.forward).parameters
-        cache = transformers.DynamicCache(config=self.model.config)
-        state = {"cache" if renamed else "past_key_values": cache, "use_cache": True}
+        past = transformers.DynamicCache(config=self.model.config)
+        state = {"cache" if renamed else "past_key_values": past, "use_cache": True}
         return lambda **inputs: self.model(**inputs, **state).logits[0].float().log_softmax(-1)
 
 
 def load_processor(folder):
     """The checkpoint's processor, on Pillow even where torchvision is installed."""
-    classes = {"llava": "LlavaProcessor", "llava_next": "LlavaNextProcessor"}
+    classes = {
+        "llava": "LlavaProcessor",
+        "llava_next": "LlavaNextProcessor",
+        "qwen2_vl": "Qwen2VLProcessor",
+        "qwen2_5_vl": "Qwen2_5_VLProcessor",
+        "qwen3_vl": "Qwen3VLProcessor",
+    }
     model_type = transformers.AutoConfig.from_pretrained(folder).model_type
     # SmolVLM's own processor needs torchvision for video. With images it equals Idefics3's.
-    processor_class = getattr(transformers, classes.get(model_type, "Idefics3Processor"))
+    processor_class = processor_of_stills(classes.get(model_type, "Idefics3Processor"))
     saved, _ = pillow_processor("CLIP").get_image_processor_dict(folder)
     kind = saved["image_processor_type"].partition("ImageProcessor")[0]
     settings, _ = processor_class.get_processor_dict(folder)
@@ -220,6 +247,23 @@ def load_processor(folder):
     settings["tokenizer"] = transformers.AutoTokenizer.from_pretrained(folder)
     accepted = inspect.signature(processor_class.__init__).parameters
     return processor_class(**{key: settings[key] for key in accepted if key in settings})
+
+
+@cache
+def processor_of_stills(name: str):
+    """A processor's class that does without its video processor, which needs torchvision."""
+    whole = getattr(transformers, name)
+    parts = [part for part in whole.get_attributes() if part != "video_processor"]
+
+    def initialise(self, *given, **options):
+        # The class passes all its parts on, by position.
+        base = transformers.ProcessorMixin.__init__
+        with patch.object(transformers.ProcessorMixin, "__init__", autospec=True) as stand_in:
+            stand_in.side_effect = lambda own, *a, **k: base(own, *a[: len(parts)], **k)
+            whole.__init__(self, *given, **options)
+
+    members = {"__init__": wraps(whole.__init__)(initialise), "__module__": whole.__module__}
+    return type(name, (whole,), members | {"get_attributes": staticmethod(lambda: parts)})
 
 
 def saved_settings(folder) -> tuple[dict, dict, dict]:
@@ -233,7 +277,7 @@ def saved_settings(folder) -> tuple[dict, dict, dict]:
 
 def pillow_processor(kind: str):
     """From its own module: at the top level, transformers 5.17 wants torchvision for some."""
-    name = "llava_next" if kind == "LlavaNext" else kind.lower()
+    name = {"LlavaNext": "llava_next", "Qwen2VL": "qwen2_vl"}.get(kind, kind.lower())
     module = importlib.import_module(f"transformers.models.{name}.image_processing_pil_{name}")
     return getattr(module, f"{kind}ImageProcessorPil")
 
@@ -241,7 +285,7 @@ def pillow_processor(kind: str):
 def _tokenizer(name):
     words = sorted(pre_tokenizers.ByteLevel.alphabet()) + [a + b for a, b in _MERGES]
     specials = ["<s>", "<pad>", "<|im_start|>", "<|im_end|>"]
-    specials += ["<image>"] * (name in VISION_MODELS)
+    specials += _QWEN_TOKENS if name in QWEN_MODELS else ["<image>"] * (name in VISION_MODELS)
     specials += _IDEFICS3_TOKENS * (name in ("idefics3", "smolvlm"))
     tokenizer = Tokenizer(models.BPE({word: i for i, word in enumerate(words)}, _MERGES))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -336,7 +380,31 @@ def _idefics3_style(prefix, tile, patch, merge, longest_edge):
     return parts
 
 
+def _qwen(prefix, patch_size, **vision):
+    def parts(decoder, tokenizer):
+        ids = map(tokenizer.convert_tokens_to_ids, _QWEN_TOKENS)
+        names = "vision_start_token_id", "image_token_id", "vision_end_token_id", "video_token_id"
+        config = getattr(transformers, f"{prefix}Config")(
+            text_config=decoder,
+            vision_config={"depth": 4, "num_heads": 2, "patch_size": patch_size, **vision},
+            **dict(zip(names, ids, strict=True)),
+        )
+        square = (2 * patch_size) ** 2
+        images = pillow_processor("Qwen2VL")(
+            patch_size=patch_size, size={"shortest_edge": 4 * square, "longest_edge": 90 * square}
+        )
+        return config, processor_of_stills(f"{prefix}Processor")(images, tokenizer)
+
+    return parts
+
+
+_LATER_QWEN = {"hidden_size": 48, "intermediate_size": 84, "out_hidden_size": 64}
 _VISION_PARTS = {
+    "qwen2-vl": _qwen("Qwen2VL", 7, embed_dim=48, mlp_ratio=2, hidden_size=64),
+    "qwen2.5-vl": _qwen("Qwen2_5_VL", 7, window_size=42, fullatt_block_indexes=[2], **_LATER_QWEN),
+    "qwen3-vl": _qwen(
+        "Qwen3VL", 8, num_position_embeddings=36, deepstack_visual_indexes=[0, 2], **_LATER_QWEN
+    ),
     "llava": _llava,
     "llava-siglip": _llava_siglip,
     "llava-next": _llava_next,

@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
 import httpx
@@ -33,6 +34,10 @@ class Server:
     @property
     def log(self):
         return self._log_path.read_text()
+
+    @cached_property
+    def model_type(self):
+        return self.http.get("/model_info").json()["model_type"]
 
     def info(self):
         return self.http.get("/server_info").json()

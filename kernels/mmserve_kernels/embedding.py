@@ -66,3 +66,38 @@ def _embed_kernel(
             source = tl.load(last_tokens + (-source - 1)).to(tl.int64)
         row = tl.load(table + source * WIDTH + columns, in_row)
     tl.store(out + token * WIDTH + columns, row, in_row)
+
+
+def add_features(sources: Tensor, vocabulary: int, features: Tensor, stream: Tensor) -> None:
+    """Add its row of `features` to each row of `stream` whose source is a feature."""
+    implementation = kernel_or_twin(add_features_triton, add_features_torch, stream)
+    implementation(sources, vocabulary, features, stream)
+
+
+def add_features_torch(sources: Tensor, vocabulary: int, features: Tensor, stream: Tensor) -> None:
+    is_feature = sources >= vocabulary
+    stream[is_feature] += features[sources[is_feature] - vocabulary]
+
+
+def add_features_triton(sources: Tensor, vocabulary: int, features: Tensor, stream: Tensor) -> None:
+    tokens, width = stream.shape
+    grid = tokens, triton.cdiv(width, _BLOCK)
+    _add_features_kernel[grid](sources, features, stream, vocabulary, width, _BLOCK)
+
+
+@triton.jit(do_not_specialize_on_alignment=["sources"])
+def _add_features_kernel(
+    sources: tl.tensor,
+    features: tl.tensor,
+    stream: tl.tensor,
+    VOCABULARY: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    row = tl.load(sources + token).to(tl.int64) - VOCABULARY
+    if row >= 0:
+        columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+        in_row, target = columns < WIDTH, stream + token * WIDTH + columns
+        addend = tl.load(features + row * WIDTH + columns, in_row)
+        tl.store(target, tl.load(target, in_row) + addend, in_row)

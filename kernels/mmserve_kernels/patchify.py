@@ -46,7 +46,7 @@ def patchify_triton(
     count, side = tiles.shape[:2]
     patches, length = (side // patch) ** 2, padded_patch_length(patch)
     rows = tiles.new_empty(count, patches, length, dtype=dtype)
-    _patchify[patches, count](
+    _patchify[count * patches,](
         tiles.contiguous(),
         rows,
         *mean,
@@ -77,7 +77,8 @@ def _patchify(
     BLOCK: tl.constexpr,
 ) -> None:
     GRID: tl.constexpr = SIDE // PATCH
-    patch, tile = tl.program_id(0), tl.program_id(1).to(tl.int64)
+    patch = tl.program_id(0) % (GRID * GRID)
+    tile = (tl.program_id(0) // (GRID * GRID)).to(tl.int64)
     column = tl.arange(0, BLOCK)
     in_patch = column < 3 * PATCH * PATCH
     y = patch // GRID * PATCH + column // (3 * PATCH)

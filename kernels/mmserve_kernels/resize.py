@@ -18,6 +18,7 @@ from PIL.Image import Resampling
 from torch import Tensor
 
 from mmserve_kernels.fallback import kernel_or_twin
+from mmserve_kernels.transfer import to_device
 
 Size = tuple[int, int]  # width, height
 Floats = NDArray[np.float64]
@@ -117,7 +118,7 @@ def _device_table(old_length: int, length: int, resample: int, device: torch.dev
         first, weights = _filter_taps(old_length, length, resample)
     fixed_point = weights * (1 << FRACTION_BITS) + np.copysign(0.5, weights)
     table = np.vstack([first, fixed_point], dtype=np.int32, casting="unsafe")
-    return torch.from_numpy(table).to(device, non_blocking=True)
+    return to_device(torch.from_numpy(table), device)
 
 
 def _nearest_taps(old_length: int, length: int) -> tuple[Floats, Floats]:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 import triton
@@ -11,6 +12,7 @@ from torch import Tensor
 from mmserve_kernels.device import block_size
 from mmserve_kernels.fallback import kernel_or_twin
 from mmserve_kernels.fp8_rows import narrow, narrow_torch
+from mmserve_kernels.norm import rms_norm_torch
 
 _HEADS_PER_PROGRAM = 16
 
@@ -19,14 +21,23 @@ _HEADS_PER_PROGRAM = 16
 class Places:
     """Where each token is in its sequence and in the cache. Make one for each step."""
 
-    positions: Tensor
     cos_sin: Tensor
-    """A row for each position: its cosines, and then its sines."""
+    """A row for each token, as `rotations` gives them."""
     slots: Tensor
     """page * page_size + offset. A negative slot is padding, and writes nothing."""
 
 
-def rope_and_store(qkv: Tensor, places: Places, keys: Tensor, values: Tensor) -> Tensor:
+class HeadNorm(NamedTuple):
+    """RMS normalisation of each query and key before its rotation, rounded as in `rms_norm`."""
+
+    gains: Tensor
+    """[2, head_size]: the queries', then the keys'."""
+    eps: float
+
+
+def rope_and_store(
+    qkv: Tensor, places: Places, keys: Tensor, values: Tensor, norm: HeadNorm | None = None
+) -> Tensor:
     """Rotate the queries in place and return them, a [tokens, heads, head_size] view of `qkv`.
 
     Rotated keys, and values, go to the [pages, kv_heads, page_size, head_size] caches. Element i of
@@ -34,14 +45,19 @@ def rope_and_store(qkv: Tensor, places: Places, keys: Tensor, values: Tensor) ->
     model's dtype.
     """
     implementation = kernel_or_twin(rope_and_store_triton, rope_and_store_torch, qkv)
-    return implementation(qkv, places, keys, values)
+    return implementation(qkv, places, keys, values, norm)
 
 
-def rope_and_store_torch(qkv: Tensor, places: Places, keys: Tensor, values: Tensor) -> Tensor:
+def rope_and_store_torch(
+    qkv: Tensor, places: Places, keys: Tensor, values: Tensor, norm: HeadNorm | None = None
+) -> Tensor:
     _, kv_heads, page_size, head_size = keys.shape
     cos, signed_sin, stored, slots = _look_up(places, qkv.dtype, kv_heads, page_size)
     heads = qkv.view(len(qkv), -1, head_size)
     turning = heads[:, :-kv_heads]
+    if norm:
+        for part, gain in zip(turning.tensor_split([-kv_heads], dim=1), norm.gains, strict=True):
+            part.copy_(rms_norm_torch(part, gain, norm.eps))
     crossed = turning.roll(head_size // 2, -1).mul_(signed_sin)
     turning.mul_(cos).add_(crossed)
 
@@ -57,25 +73,27 @@ def rope_and_store_torch(qkv: Tensor, places: Places, keys: Tensor, values: Tens
 def _look_up(
     places: Places, dtype: torch.dtype, kv_heads: int, page_size: int
 ) -> tuple[Tensor, Tensor, Tensor | None, tuple[Tensor, ...]]:
-    cos, sin = places.cos_sin.index_select(0, places.positions).to(dtype)[:, None].chunk(2, dim=-1)
+    cos, sin = places.cos_sin.to(dtype)[:, None].chunk(2, dim=-1)
     stored = places.slots >= 0
     slots = places.slots[stored, None].long()
     indices = slots // page_size, torch.arange(kv_heads, device=slots.device), slots % page_size
     return cos.tile(2), torch.cat([-sin, sin], -1), None if stored.all() else stored, indices
 
 
-def rope_and_store_triton(qkv: Tensor, places: Places, keys: Tensor, values: Tensor) -> Tensor:
+def rope_and_store_triton(
+    qkv: Tensor, places: Places, keys: Tensor, values: Tensor, norm: HeadNorm | None = None
+) -> Tensor:
     _, kv_heads, page_size, head_size = keys.shape
     tokens, heads = qkv.shape[0], qkv.shape[1] // head_size
     query_heads = heads - 2 * kv_heads
     _rope_and_store_kernel[(tokens, (heads + _HEADS_PER_PROGRAM - 1) // _HEADS_PER_PROGRAM)](
         qkv,
         qkv.stride(0),
-        places.positions,
         places.cos_sin,
         places.slots,
         keys,
         values,
+        *(norm or (None, None)),
         QUERY_HEADS=query_heads,
         KV_HEADS=kv_heads,
         HEAD_SIZE=head_size,
@@ -87,15 +105,16 @@ def rope_and_store_triton(qkv: Tensor, places: Places, keys: Tensor, values: Ten
     return qkv.as_strided((tokens, query_heads, head_size), (qkv.stride(0), head_size, 1))
 
 
-@triton.jit(do_not_specialize_on_alignment=["positions", "slots"])
+@triton.jit(do_not_specialize_on_alignment=["slots"])
 def _rope_and_store_kernel(
     qkv: tl.tensor,
     token_stride: tl.tensor,
-    positions: tl.tensor,
     cos_sin: tl.tensor,
     slots: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    gains: tl.tensor,
+    eps: tl.tensor,
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -106,7 +125,6 @@ def _rope_and_store_kernel(
     HALF: tl.constexpr = HEAD_SIZE // 2
     CACHED: tl.constexpr = keys.dtype.element_ty
     token = tl.program_id(0).to(tl.int64)
-    position = tl.load(positions + token).to(tl.int64)
     slot = tl.load(slots + token).to(tl.int64)
 
     # A block of heads may straddle the queries, the keys and the values.
@@ -118,11 +136,16 @@ def _rope_and_store_kernel(
     exists = in_head & (value_heads < KV_HEADS)
 
     source = qkv + token * token_stride + heads * HEAD_SIZE + pairs
-    first, second = tl.load(source, exists), tl.load(source + HALF, exists)
-    angles = cos_sin + position * HEAD_SIZE + pairs
+    first, second = tl.load(source, exists, 0.0), tl.load(source + HALF, exists, 0.0)
+    x, y = first, second
+    if gains is not None:
+        x, y = _normalise(
+            x, y, gains + tl.where(key_heads < 0, 0, HEAD_SIZE) + pairs, exists, eps, HALF
+        )
+    angles = cos_sin + token * HEAD_SIZE + pairs
     cos = tl.load(angles, in_head).to(first.dtype)
     sin = tl.load(angles + HALF, in_head).to(first.dtype)
-    rotated_first, rotated_second = first * cos - second * sin, second * cos + first * sin
+    rotated_first, rotated_second = x * cos - y * sin, y * cos + x * sin
 
     is_query = exists & (key_heads < 0)
     tl.store(source, rotated_first, is_query)
@@ -139,3 +162,18 @@ def _rope_and_store_kernel(
         is_value = exists & (value_heads >= 0)
         tl.store(value, narrow(first, CACHED), is_value)
         tl.store(value + HALF, narrow(second, CACHED), is_value)
+
+
+@triton.jit
+def _normalise(
+    first: tl.tensor,
+    second: tl.tensor,
+    gains: tl.tensor,
+    exists: tl.tensor,
+    eps: tl.tensor,
+    HALF: tl.constexpr,
+) -> tl.tuple:
+    x, y = first.to(tl.float32), second.to(tl.float32)
+    scale = tl.rsqrt(tl.sum(x * x + y * y, 1) / (2 * HALF) + eps)[:, None]
+    x, y = (x * scale).to(first.dtype), (y * scale).to(first.dtype)
+    return x * tl.load(gains, exists), y * tl.load(gains + HALF, exists)

@@ -19,7 +19,7 @@ from mmserve.intake.draft import Draft, FieldNames, ListOf, SamplingFields, Sche
 from mmserve.intake.prompt import out_of_range
 from mmserve.intake.quota import Lease
 from mmserve.service import Service
-from mmserve_vision.layout import Layout, regions
+from mmserve_vision.layout import Layout
 
 _UNSUPPORTED = ("tools", "chat_template", "documents", "mm_processor_kwargs")
 
@@ -96,7 +96,7 @@ async def _tokenize(service: Service, asked: tuple[Draft, TokenizeRequest], leas
 def _describe(service: Service, layout: Layout) -> dict[str, Any]:
     vision, (width, height) = service.checkpoint.spec.vision, layout.size
     assert vision
-    views = regions(layout, vision.tile_size)
+    views = vision.regions(layout)
     return {"width": width, "height": height, "tokens": layout.tokens, "views": views}
 
 

@@ -131,7 +131,7 @@ class Engine:
         (number, plan, launched), self._in_flight = self._in_flight, None
         outcome = launched.wait()
         for encode in plan.encodes:
-            if encode.end == len(encode.features.slots):
+            if encode.end == len(encode.features.stages):
                 self._scheduler.features.unstage(encode.features)
         chunks = (chunk for chunk in plan.chunks if chunk.end > chunk.start)
         for chunk, token, logprob in zip(chunks, outcome.tokens, outcome.logprobs, strict=True):

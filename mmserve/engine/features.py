@@ -1,11 +1,12 @@
 """The cache of image features: which tile slots hold which image, and how far it is encoded."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from mmserve.request import Image
-from mmserve_vision.layout import Layout
+from mmserve_vision.layout import Layout, Work
 
 CANARY_SLOT = 0
 
@@ -15,23 +16,25 @@ class Features:
     digest: bytes
     layout: Layout
     slots: list[int]
+    stages: tuple[int, ...]
+    """The operations of each part of the tower's work."""
     staged_bytes: int = 0
     pixels: Any = None
-    """The runner's copy, from its arrival until the last tile is encoded."""
+    """The runner's copy, from its arrival until the last stage is done."""
     encoded: int = 0
-    """Tiles that steps so far have encoded, those in flight included."""
+    """Stages that steps so far have done, those in flight included."""
     users: int = 0
 
     @property
     def complete(self) -> bool:
-        return self.encoded == len(self.slots)
+        return self.encoded == len(self.stages)
 
 
 class FeatureCache:
     """Bounds both the features and the pixels that wait for the tower."""
 
-    def __init__(self, tiles: int, tile_bytes: int, staging_bytes: int) -> None:
-        self._tiles, self._tile_bytes, self._staging_limit = tiles, tile_bytes, staging_bytes
+    def __init__(self, tiles: int, staging_bytes: int, work_of: Callable[[Layout], Work]) -> None:
+        self._tiles, self._staging_limit, self._work_of = tiles, staging_bytes, work_of
         self._free = list(range(tiles, CANARY_SLOT, -1))
         self._by_digest: dict[bytes, Features] = {}
         self._idle: OrderedDict[Features, None] = OrderedDict()  # least recently used first
@@ -90,8 +93,7 @@ class FeatureCache:
             self.forget(digest)
 
     def _reserve(self, image: Image) -> Features | None:
-        tiles, (width, height) = image.layout.tiles, image.layout.size
-        staged = 3 * width * height + tiles * self._tile_bytes
+        tiles, stages, staged = self._work_of(image.layout)
         if self._staged_bytes and self._staged_bytes + staged > self._staging_limit:
             return None
         if tiles > len(self._free) + self._idle_tiles:
@@ -100,7 +102,7 @@ class FeatureCache:
             self._discard(next(iter(self._idle)))
         slots = [self._free.pop() for _ in range(tiles)]
         features = self._by_digest[image.digest] = Features(
-            image.digest, image.layout, slots, staged
+            image.digest, image.layout, slots, stages, staged
         )
         self._staged_bytes += staged
         self._wanted.append(image.digest)

@@ -23,7 +23,7 @@ class Chunk(Struct, frozen=True, gc=False):
 
 
 class Encode(NamedTuple):
-    """Tiles of one image that go through the tower."""
+    """Some of the stages of one image in the tower."""
 
     features: Features
     start: int
@@ -36,7 +36,7 @@ class Plan:
     chunks: list[Chunk] = field(default_factory=list)
     encodes: list[Encode] = field(default_factory=list)
     cost: int = 0
-    """In tokens; a tile counts as the tokens that take as long."""
+    """In tokens; a stage of the tower counts as the tokens that take as long."""
 
 
 NOT_FINITE = -1

@@ -13,7 +13,7 @@ from itertools import count
 from operator import attrgetter
 from typing import NamedTuple
 
-from mmserve.engine.features import FeatureCache
+from mmserve.engine.features import FeatureCache, Features
 from mmserve.engine.forecast import HORIZON_PAGES, AnswerLengths, Forecast
 from mmserve.engine.pages import PAGE_SIZE, PagePool, pages_for
 from mmserve.engine.plan import Chunk, Encode, Plan
@@ -28,7 +28,7 @@ class Capacity(NamedTuple):
     rows: int
     step_tokens: int
     chunk_tokens: int
-    tile_cost: int
+    token_flops: int = 1
     reuse_prefixes: bool = True
 
 
@@ -267,24 +267,29 @@ class Scheduler:
 
         Returns where the chunk has to end, and the end of the last image that was worked on.
         """
-        start, through, tile_cost = sequence.computed, 0, self.capacity.tile_cost
+        start, through = sequence.computed, 0
         for index, image in enumerate(sequence.request.images):
             if image.end <= start or image.start >= end:
                 continue
             features = sequence.features.get(index)
-            if features and features.pixels is not None and not features.complete:
-                # One tile may overdraw the budget, or a costly tower would never get its turn.
-                affordable = max((budget - plan.cost) // tile_cost, not plan.encodes)
-                if tiles := min(len(features.slots) - features.encoded, affordable):
-                    first, features.encoded = features.encoded, features.encoded + tiles
-                    plan.encodes.append(
-                        Encode(features, first, first + tiles, sequence.adapter_slot)
-                    )
-                    plan.cost += tiles * tile_cost
-                    through = image.end
+            if features and self._add_stages(plan, features, sequence.adapter_slot, budget):
+                through = image.end
             if features and features.complete:
                 continue
             # A few tokens before an image that is on its way are not worth a pass of their own.
             can_wait = features and image.start - start < _WORTH_A_PASS
             end = start if can_wait else max(start, image.start)
         return min(end, start + max(budget - plan.cost, 0)), through
+
+    def _add_stages(self, plan: Plan, features: Features, adapter_slot: int, budget: int) -> bool:
+        first = features.encoded
+        for flops in features.stages[first:] if features.pixels is not None else ():
+            cost = max(1, flops // self.capacity.token_flops)
+            # One stage may overdraw the budget, or a costly tower would never get its turn.
+            if plan.cost + cost > budget and (plan.encodes or features.encoded > first):
+                break
+            plan.cost += cost
+            features.encoded += 1
+        if features.encoded > first:
+            plan.encodes.append(Encode(features, first, features.encoded, adapter_slot))
+        return features.encoded > first

@@ -2,6 +2,7 @@
 
 from array import array
 from hashlib import sha256
+from typing import Any
 
 from mmserve.engine.features import Features
 from mmserve.engine.pages import PAGE_SIZE
@@ -35,6 +36,8 @@ class Sequence:
         self.published_pages = 0
         self.features: dict[int, Features] = {}
         """What it holds, by the image's index."""
+        self.positions: Any = None
+        """The runner's, for a model whose positions are not a count of tokens."""
         self.has_grammar = request.has_grammar
         self.mask: Mask | None = None
         self.history_is_set = False

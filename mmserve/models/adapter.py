@@ -38,7 +38,7 @@ def read_adapter(path: str, model: Model, max_rank: int) -> tuple[PackedAdapter,
     config = read_lora_config(folder)
     blocks, pieces, offset = [], [], 0
     for site, (module, tensors) in sorted(_read_layers(folder, model).items()):
-        if "weight" in tensors:
+        if "weight" in tensors or site.is_norm:
             blocks.append(Block(site.row, offset))
             own = _replacement(module, tensors, site)
         else:
@@ -105,7 +105,7 @@ def _replacement(module: str, tensors: dict[str, Tensor], site: Site) -> list[Te
         raise StartupError(
             f"{module} is saved whole, but modules_to_save may hold only a projector"
         )
-    shapes: dict[str, tuple[int, ...]] = {"weight": (site.outputs, site.inputs)}
+    shapes = {"weight": (site.outputs,) if site.is_norm else (site.outputs, site.inputs)}
     return _exactly(module, tensors, shapes | ({"bias": (site.outputs,)} if site.has_bias else {}))
 
 

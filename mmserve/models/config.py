@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal
 
+import msgspec
 import torch
 from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -10,11 +11,16 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from mmserve.errors import StartupError
 from mmserve.models.hub import fetch_weights, read_json
 from mmserve.models.quantization.config import find_modules, read_quantization
-from mmserve.models.spec import DecoderSpec, ModelSpec
+from mmserve.models.spec import DecoderSpec, ModelSpec, Rope
 from mmserve.settings import Settings
 from mmserve_vision import families
 
-_DECODER_TYPES = ("llama", "mistral", "qwen2")
+_DECODER_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+_THREE_AXIS_TYPES = {  # the decoder that each is, apart from its positions
+    "qwen2_vl_text": "qwen2",
+    "qwen2_5_vl_text": "qwen2",
+    "qwen3_vl_text": "qwen3",
+}
 _ACTIVATIONS: dict[str, Literal["silu", "gelu_tanh"]] = {
     "silu": "silu",
     "swish": "silu",
@@ -25,9 +31,12 @@ _ACTIVATIONS: dict[str, Literal["silu", "gelu_tanh"]] = {
 def read_spec(settings: Settings, folder: Path) -> ModelSpec:
     config = _read_config(settings.model_path, folder)
     text = config.get_text_config()
-    _require(text.model_type, _DECODER_TYPES, "the language model")
     decoder = _read_decoder(text, tied=config.tie_word_embeddings)
     vision = None if config.model_type in _DECODER_TYPES else _read_vision(config, folder)
+    if bool(decoder.rope.axes) != isinstance(vision, families.Qwen):
+        raise StartupError(f"{config.model_type} cannot have the language model {text.model_type}")
+    if settings.min_pixels or settings.max_pixels:
+        vision = _bound_pixels(vision, settings)
     dtype = config.dtype or text.dtype
     quantization = read_quantization(read_json(folder / "config.json"), settings.quantization)
     context_length = _context_length(text, settings.context_length)
@@ -80,11 +89,25 @@ def _read_vision(config: Any, folder: Path) -> families.Family:
         raise StartupError(str(error)) from error
 
 
+def _bound_pixels(vision: families.Family | None, settings: Settings) -> families.Family:
+    if not isinstance(vision, families.Qwen):
+        raise StartupError(
+            "--min-pixels and --max-pixels are only for models that keep an image's resolution"
+        )
+    most = settings.max_pixels or vision.max_pixels
+    least = settings.min_pixels or min(vision.min_pixels, most)
+    if least > most:
+        raise StartupError(f"--min-pixels {least} is more than --max-pixels, {most}")
+    return msgspec.structs.replace(vision, min_pixels=least, max_pixels=most)
+
+
 def _read_decoder(text: Any, tied: bool) -> DecoderSpec:
+    kind = _THREE_AXIS_TYPES.get(text.model_type, text.model_type)
+    _require(kind, _DECODER_TYPES, "the language model")
     _require(text.hidden_act, _ACTIVATIONS, "hidden_act")
     head_size = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
     frequencies, scale = _rope(text, head_size)
-    is_llama = text.model_type == "llama"
+    attention_bias = kind in ("llama", "qwen3") and text.attention_bias
     return DecoderSpec(
         vocab_size=text.vocab_size,
         hidden_size=text.hidden_size,
@@ -95,17 +118,17 @@ def _read_decoder(text: Any, tied: bool) -> DecoderSpec:
         windows=_windows(text),
         norm_eps=text.rms_norm_eps,
         activation=_ACTIVATIONS[text.hidden_act],
-        qkv_bias=text.model_type == "qwen2" or (is_llama and text.attention_bias),
-        output_bias=is_llama and text.attention_bias,
-        mlp_bias=is_llama and text.mlp_bias,
+        qkv_bias=kind == "qwen2" or attention_bias,
+        output_bias=attention_bias,
+        mlp_bias=kind == "llama" and text.mlp_bias,
         tied_embeddings=tied,
-        rope_frequencies=tuple(frequencies.tolist()),
-        rope_scale=scale,
+        rope=Rope(tuple(frequencies.tolist()), _rope_axes(text, head_size // 2), scale),
+        has_head_norm=kind == "qwen3",
     )
 
 
 def _windows(text: Any) -> tuple[int | None, ...]:
-    if text.model_type == "qwen2":
+    if text.model_type in ("qwen2", "qwen3", "qwen2_vl_text", "qwen2_5_vl_text"):
         sliding = [kind == "sliding_attention" for kind in text.layer_types]
     else:
         sliding = [text.model_type == "mistral"] * text.num_hidden_layers
@@ -121,6 +144,18 @@ def _rope(text: Any, head_size: int) -> tuple[torch.Tensor, float]:
         return 1 / rope["rope_theta"] ** (torch.arange(0, head_size, 2).float() / head_size), 1.0
     frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](text)
     return frequencies, float(scale)
+
+
+def _rope_axes(text: Any, pairs: int) -> tuple[int, ...]:
+    if text.model_type not in _THREE_AXIS_TYPES:
+        return ()
+    if text.model_type == "qwen3_vl_text":  # the axes take turns, and time has what is left
+        counts = text.rope_parameters.get("mrope_section", (24, 20, 20))
+        return tuple(pair % 3 if pair < 3 * counts[pair % 3] else 0 for pair in range(pairs))
+    counts = text.rope_parameters.get("mrope_section", (16, 24, 24))
+    if sum(counts) != pairs:
+        raise StartupError(f"mrope_section {counts} must add up to {pairs}, half of a head")
+    return tuple(index % 3 for index, count in enumerate(counts) for _ in range(count))
 
 
 def _context_length(text: Any, wanted: int | None) -> int:

@@ -1,4 +1,4 @@
-"""The text decoder that Llama, Mistral and Qwen2 share."""
+"""The text decoder that all families share."""
 
 from typing import Any, NamedTuple
 
@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from mmserve.models.spec import DecoderSpec
 from mmserve_kernels.activation import Activation, gated_activation
 from mmserve_kernels.attention import AttentionBatch, paged_attention
+from mmserve_kernels.embedding import add_features
 from mmserve_kernels.linear import Narrowed, linear, narrow
 from mmserve_kernels.lora import Adapters, Sites, adapt
 from mmserve_kernels.norm import rms_norm
-from mmserve_kernels.rope import Places, rope_and_store
+from mmserve_kernels.rope import HeadNorm, Places, rope_and_store
 
 Cache = tuple[Tensor, Tensor]
 """One layer's keys and values."""
@@ -28,6 +29,10 @@ class Tokens(NamedTuple):
     places: Places
     attention: AttentionBatch
     adapters: Adapters | None
+    sources: Tensor
+    """As `embed` takes them."""
+    deep_features: Tensor
+    """[levels, rows, hidden]. After each of the first layers, images' tokens gain one level."""
 
 
 def _weight(*shape: int) -> nn.Parameter:
@@ -80,6 +85,7 @@ class Layer(nn.Module):
         qkv = {"self_attn.q_proj": queries, "self_attn.k_proj": keys, "self_attn.v_proj": keys}
         self.attention_norm = _weight(hidden)
         self.qkv = Projection(hidden, qkv, spec.qkv_bias)
+        self.head_norm = _weight(2, spec.head_size) if spec.has_head_norm else None
         self.output = Projection(queries, {"self_attn.o_proj": hidden}, spec.output_bias)
         self.mlp_norm = _weight(hidden)
         self.gate_up = Projection(hidden, {"mlp.gate_proj": mlp, "mlp.up_proj": mlp}, spec.mlp_bias)
@@ -92,7 +98,8 @@ class Layer(nn.Module):
         else:
             x = self.qkv.normalise(update, self.attention_norm, self.spec.norm_eps, tokens.residual)
         keys, values = cache
-        queries = rope_and_store(self.qkv(x, tokens.adapters), tokens.places, keys, values)
+        norm = None if self.head_norm is None else HeadNorm(self.head_norm, self.spec.norm_eps)
+        queries = rope_and_store(self.qkv(x, tokens.adapters), tokens.places, keys, values, norm)
         scale = self.spec.head_size**-0.5
         paged_attention(
             queries, keys, values, tokens.attention, scale, self.window, tokens.attended
@@ -112,6 +119,8 @@ class Layer(nn.Module):
             "input_layernorm.weight": self.attention_norm,
             "post_attention_layernorm.weight": self.mlp_norm,
         }
+        if self.head_norm is not None:
+            views["self_attn.q_norm.weight"], views["self_attn.k_norm.weight"] = self.head_norm
         for projection in self.projections():
             views |= projection.checkpoint_views()
         return views
@@ -132,10 +141,13 @@ class Decoder(nn.Module):
 
     def forward(self, tokens: Tokens, caches: list[Cache]) -> None:
         update = None
-        for layer, cache in zip(self.layers, caches, strict=True):
+        for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
             layer.attend(update, tokens, cache)
             if layer is not self.layers[-1]:
                 update = layer.feed_forward(tokens.attended, tokens.residual, tokens.adapters)
+            if index < len(tokens.deep_features):
+                level = tokens.deep_features[index]
+                add_features(tokens.sources, self.spec.vocab_size, level, tokens.residual)
 
     def logits(
         self, attended: Tensor, residual: Tensor, adapters: Adapters | None, out: Tensor
@@ -162,12 +174,6 @@ class Decoder(nn.Module):
             for index, layer in enumerate(self.layers)
             for projection in layer.projections()
         }
-
-    def rotation_table(self, length: int) -> Tensor:
-        """Each position's cosines and sines."""
-        angles = torch.outer(torch.arange(length).float(), torch.tensor(self.spec.rope_frequencies))
-        table = torch.cat([angles.cos(), angles.sin()], dim=1) * self.spec.rope_scale
-        return table.to(self.embedding.device)
 
     def checkpoint_views(self) -> dict[str, Tensor]:
         views: dict[str, Tensor] = {"embed_tokens.weight": self.embedding, "norm.weight": self.norm}

@@ -11,7 +11,7 @@ from mmserve.models.quantization.layers import quantize
 from mmserve.models.spec import DECODER_PREFIX, ModelSpec
 from mmserve_kernels.lora import Sites
 from mmserve_vision.towers import build_tower
-from mmserve_vision.towers.layers import Linear
+from mmserve_vision.towers.layers import Linear, Norm
 
 _ALIGNMENT = 256
 
@@ -24,6 +24,8 @@ class Site(NamedTuple):
     outputs: int
     has_bias: bool
     is_replaceable: bool
+    is_norm: bool = False
+    """Then it has one input, and can only be replaced."""
 
 
 class Model(nn.Module):
@@ -47,6 +49,8 @@ class Model(nn.Module):
             for linear, names in self.tower.linears().items():
                 parts = dict.fromkeys(names, len(linear.weight) // len(names))
                 self._add_sites(linear, parts, linear in self.tower.projector_linears())
+            for norm, name in self.tower.projector_norms().items():
+                self._add_norm_site(norm, name)
 
     def canonical_name(self, saved: str) -> str:
         """One name for a tensor or layer, whichever release of transformers saved it."""
@@ -54,7 +58,7 @@ class Model(nn.Module):
 
     def layers(self) -> list[nn.Module]:
         """A module of each layer, in the tower and the decoder, that every pass calls."""
-        tower_layers = self.tower.encoder.layers if self.tower else ()
+        tower_layers = self.tower.layers() if self.tower else ()
         return [*tower_layers, *(layer.qkv for layer in self.decoder.layers)]
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
@@ -76,6 +80,11 @@ class Model(nn.Module):
             self.sites[name] = Site(
                 len(self.sites), layer.inputs, outputs, has_bias, is_replaceable
             )
+
+    def _add_norm_site(self, norm: Norm, name: str) -> None:
+        row, width = len(self.sites), len(norm.weight)
+        norm.sites = Sites(row, (width,))
+        self.sites[name] = Site(row, 1, width, norm.bias is not None, True, is_norm=True)
 
     def _blocks(self, dtype: torch.dtype) -> Iterator[tuple[str, torch.Size, torch.dtype, int]]:
         for name, weight in self.state_dict(keep_vars=True).items():

@@ -11,6 +11,13 @@ DECODER_PREFIX = re.compile(r"^(model\.|language_model\.|text_model\.)+")
 """What checkpoints put before the names of the decoder's tensors."""
 
 
+class Rope(Struct, frozen=True):
+    frequencies: tuple[float, ...]
+    axes: tuple[int, ...] = ()
+    """If a position is a time, a row and a column: the one that goes with each frequency."""
+    scale: float = 1.0
+
+
 class DecoderSpec(Struct, frozen=True, kw_only=True):
     vocab_size: int
     hidden_size: int
@@ -26,8 +33,8 @@ class DecoderSpec(Struct, frozen=True, kw_only=True):
     output_bias: bool
     mlp_bias: bool
     tied_embeddings: bool
-    rope_frequencies: tuple[float, ...]
-    rope_scale: float
+    rope: Rope
+    has_head_norm: bool = False
 
     @property
     def layers(self) -> int:

@@ -10,8 +10,8 @@ from torch import Tensor
 from mmserve.models.spec import Block, PackedAdapter
 from mmserve.runner.shared_memory import map_host
 from mmserve.runner.store import Store
-from mmserve.runner.transfer import to_device
 from mmserve_kernels.lora import Adapters, Replacement
+from mmserve_kernels.transfer import to_device
 
 _CHUNK_ELEMENTS = 1 << 21
 

@@ -11,7 +11,7 @@ from mmserve.engine.plan import Chunk, Encode, Plan
 from mmserve.engine.sequence import Sequence
 from mmserve.models.spec import ModelSpec
 from mmserve.request import IMAGE_SLOT, Image, Request, Sampling
-from mmserve.runner.encoder import grey_picture
+from mmserve.runner.picture import grey_picture
 
 
 def canary_plan(spec: ModelSpec, with_image: bool) -> Plan:
@@ -23,8 +23,9 @@ def canary_plan(spec: ModelSpec, with_image: bool) -> Plan:
         image = Image(b"", layout, ((0, layout.tokens),))
         prompt = array("i", [IMAGE_SLOT]).tobytes()
         sequence = Sequence(0, Request(prompt=prompt, sampling=sampling, images=(image,)))
-        sequence.features[0] = Features(b"", layout, [CANARY_SLOT] * layout.tiles, pixels=picture)
-        encodes.append(Encode(sequence.features[0], 0, 1))
+        slots, stages, _ = spec.vision.work(layout, itemsize=0)
+        sequence.features[0] = Features(b"", layout, [CANARY_SLOT] * slots, stages, pixels=picture)
+        encodes.append(Encode(sequence.features[0], 0, len(stages)))
     else:
         sequence = Sequence(0, Request(prompt=array("i", [0]).tobytes(), sampling=sampling))
     sequence.pages.append(CANARY_PAGE)

@@ -25,13 +25,13 @@ class FaultyRunner(ModelRunner):
 
     def _encode(self, plan: Plan) -> None:
         super()._encode(plan)
-        for features, start, *_ in plan.encodes if self._plan else ():
+        for features, *_ in plan.encodes if self._plan else ():
             for kind, trigger, width in self._faults:
                 if trigger == "tower" and features.layout.size[0] == width:
                     assert self._store.spec.vision
                     rows = self._store.spec.vision.rows_per_tile
-                    first = features.slots[start] * rows
-                    self._fail(kind, self._store.features[first : first + rows])
+                    first = features.slots[0] * rows
+                    self._fail(kind, self._store.features[0, first : first + rows])
 
     def _embed(self, tokens: int) -> None:
         super()._embed(tokens)

@@ -13,6 +13,7 @@ from mmserve.engine.plan import Chunk
 from mmserve.engine.sequence import Sequence
 from mmserve.request import MAX_LOGIT_BIASES, MAX_STOP_TOKENS
 from mmserve.runner.buckets import Buckets, Shape
+from mmserve.runner.positions import AXES, positions_of
 from mmserve.runner.store import Store
 from mmserve_kernels.attention import QUERY_TILE, AttentionBatch
 from mmserve_kernels.lora import NO_ADAPTER
@@ -29,6 +30,7 @@ class Sections(NamedTuple):
     sources: Any
     """Where each token's embedding comes from; see `embed`."""
     positions: Any
+    """A word for each axis of each token."""
     slots: Any
     adapter_slots: Any
     counts: Any
@@ -55,7 +57,8 @@ class _Draft:
 class Inputs:
     def __init__(self, store: Store, buckets: Buckets) -> None:
         self._spec, self._buckets = store.spec, buckets
-        self._newline_source = store.spec.decoder.vocab_size + len(store.features) - 1
+        self._newline_source = store.spec.decoder.vocab_size + store.features.shape[1] - 1
+        self._axes = AXES if store.spec.decoder.rope.axes else 1
         plan = store.plan
         self.max_tokens = tokens = max(plan.step_tokens, buckets.max_tokens)
         self.max_rows = rows = max(plan.rows, buckets.rows[-1])
@@ -65,7 +68,8 @@ class Inputs:
         )
         self._mask_words = -(-store.spec.decoder.vocab_size // 32)
         heap_per_row += self._mask_words
-        sizes = [*[tokens] * 4, 2, 4 * rows, 4 * query_tiles, rows, ROW_WORDS * rows]
+        sizes = [tokens, self._axes * tokens, tokens, tokens]
+        sizes += 2, 4 * rows, 4 * query_tiles, rows, ROW_WORDS * rows
         self._starts = [0, *accumulate(size + -size % 4 for size in sizes)]
         words = self._starts[-1] + rows * heap_per_row
 
@@ -103,6 +107,9 @@ class Inputs:
         query_tiles = sections.query_tiles[: 4 * shape.query_tiles].view(-1, 4)
         return AttentionBatch(decodes, query_tiles, sections.counts[:2], sections.heap)
 
+    def positions(self, tokens: int) -> torch.Tensor:
+        return self.device.positions[: self._axes * tokens].view(tokens, self._axes)
+
     def _split(self, buffer: Any) -> Sections:
         ends = [*self._starts[1:], None]
         return Sections(*(buffer[a:b] for a, b in zip(self._starts, ends, strict=True)))
@@ -112,17 +119,22 @@ class Inputs:
         first, page_list = len(draft.sources), len(draft.heap)
         draft.heap += sequence.pages
         draft.last_tokens.append(first + end - start - 1)
+        family = self._spec.vision if self._axes > 1 else None
         if end - start == 1 and start >= sequence.prompt_length:
             on_host = start < len(sequence.tokens)
             draft.sources.append(sequence.tokens[start] if on_host else -sequence.row - 1)
-            draft.positions.append(start)
+            if family:
+                draft.positions.extend([start + positions_of(sequence, family).shift] * AXES)
+            else:
+                draft.positions.append(start)
             draft.slots.append(sequence.pages[start // PAGE_SIZE] * PAGE_SIZE + start % PAGE_SIZE)
             draft.decodes.extend((first, 1, end, page_list))
             return
         positions = np.arange(start, end, dtype=np.int32)
         pages = np.array(sequence.pages, dtype=np.int32)[positions // PAGE_SIZE]
         draft.sources.frombytes(self._sources(sequence, start, end).tobytes())
-        draft.positions.frombytes(positions.tobytes())
+        rotated = positions_of(sequence, family).between(start, end) if family else positions
+        draft.positions.frombytes(rotated.tobytes())
         draft.slots.frombytes((pages * PAGE_SIZE + positions % PAGE_SIZE).tobytes())
         for offset in range(start, end, QUERY_TILE):
             length = min(QUERY_TILE, end - offset)
@@ -182,7 +194,7 @@ class Inputs:
         host = self._host_sections[self._turn]
         draft.query_tiles.sort(key=lambda tile: -tile[2])  # the longest must not start last
         _write(host.sources[:tokens], draft.sources, 0)
-        _write(host.positions[:tokens], draft.positions, 0)
+        _write(host.positions[: self._axes * tokens], draft.positions, 0)
         _write(host.slots[:tokens], draft.slots, _NO_SLOT)
         _write(host.adapter_slots[:tokens], draft.adapter_slots, NO_ADAPTER)
         host.counts[:2] = len(draft.decodes) // 4, len(draft.query_tiles)

@@ -1,6 +1,7 @@
 """The memory plan: everything else is counted first, and the KV cache gets the rest."""
 
 from contextlib import suppress
+from math import prod
 from pathlib import Path
 
 import psutil
@@ -17,6 +18,7 @@ from mmserve.runner.buckets import HEAD_ROWS, MAX_GRAPH_TOKENS
 from mmserve.settings import MIB, Settings
 from mmserve_kernels import lora
 from mmserve_kernels.matmul_shapes import SPLIT_SCRATCH_BYTES
+from mmserve_vision.families.tiled import TiledFamily
 
 _CUDA_CONTEXT_BYTES = 640 * MIB
 _CUDA_LIBRARY_BYTES = 640 * MIB  # kernels, workspaces and graphs of a worker
@@ -46,9 +48,12 @@ def page_bytes(spec: ModelSpec, dtype: torch.dtype) -> int:
     return 2 * decoder.layers * decoder.kv_heads * PAGE_SIZE * decoder.head_size * dtype.itemsize
 
 
-def feature_rows(spec: ModelSpec, tiles: int) -> int:
-    """With the canary's tile first, and the newline row last."""
-    return (tiles + 1) * spec.vision.rows_per_tile + 1 if spec.vision else 1
+def feature_shape(spec: ModelSpec, tiles: int) -> tuple[int, int, int]:
+    """Levels of rows, with the canary's tile first and the newline row last."""
+    vision, width = spec.vision, spec.decoder.hidden_size
+    if not vision:
+        return 1, 1, width
+    return vision.feature_levels, (tiles + 1) * vision.rows_per_tile + 1, width
 
 
 def plan_memory(settings: Settings, spec: ModelSpec, model: Model) -> MemoryPlan:
@@ -71,8 +76,8 @@ def plan_memory(settings: Settings, spec: ModelSpec, model: Model) -> MemoryPlan
     step = _step_bytes(spec, dtype, step_tokens)
     sampler = min(rows + 1, HEAD_ROWS) * spec.decoder.vocab_size * (dtype.itemsize + 5)
     tower = model.tower.scratch_bytes(tower_tiles, dtype.itemsize) if model.tower else 0
-    if vision and spec.adapter_slots:
-        tower += lora.scratch_bytes(tower_tiles * vision.encoder.positions, 3, spec.adapter_rank)
+    if model.tower and spec.adapter_slots:
+        tower += lora.scratch_bytes(model.tower.pass_rows(tower_tiles), 3, spec.adapter_rank)
     graph_step = _step_bytes(spec, dtype, min(step_tokens, MAX_GRAPH_TOKENS))
     quantized = _quantized_bytes(model, dtype, step_tokens, on_gpu)
     narrowed = 0 if on_gpu else _narrowed_bytes(spec, dtype)
@@ -83,10 +88,12 @@ def plan_memory(settings: Settings, spec: ModelSpec, model: Model) -> MemoryPlan
         "vision tower": tower,
         # Prompt logprobs take a full slice of logits, and two float copies of it.
         "logits and sampler": sampler + HEAD_ROWS * spec.decoder.vocab_size * 12,
-        "CUDA graphs": graph_step + tower + sampler if graphs else 0,
+        "CUDA graphs": graph_step + tower * isinstance(vision, TiledFamily) + sampler
+        if graphs
+        else 0,
         "runtime": _CUDA_CONTEXT_BYTES + _CUDA_LIBRARY_BYTES if on_gpu else _PYTHON_PROCESS_BYTES,
     }
-    features = feature_rows(spec, feature_tiles) * spec.decoder.hidden_size * dtype.itemsize
+    features = prod(feature_shape(spec, feature_tiles)) * dtype.itemsize
     table = {
         "weights": model.weight_bytes(dtype),
         "image features": features if vision else 0,
@@ -197,5 +204,6 @@ def _explain_shortfall(table: dict[str, int], budget: int) -> str:
         f"the server needs {sum(table.values()) / 2**30:.2f} GiB before any KV cache ({parts}), "
         f"but may use only {budget / 2**30:.2f} GiB. Raise --mem-fraction-static or free the "
         "memory that other processes hold; or lower --chunked-prefill-size, "
-        "--max-running-requests, --image-cache-tiles or --max-loras-per-batch; or pass --no-standby"
+        "--max-running-requests, --image-cache-tiles, --max-pixels or --max-loras-per-batch; "
+        "or pass --no-standby"
     )

@@ -8,7 +8,7 @@ from torch import Tensor
 from mmserve.engine.plan import Outcome
 from mmserve.engine.sequence import Sequence
 from mmserve.ipc.messages import Score, TopLogprobs
-from mmserve.runner.transfer import to_host
+from mmserve_kernels.transfer import to_host
 
 
 class _Best(NamedTuple):

@@ -9,6 +9,7 @@ import logging
 
 import numpy as np
 import torch
+from msgspec.structs import astuple
 
 from mmserve.engine.plan import NOT_FINITE, Chunk, Plan
 from mmserve.engine.sequence import Sequence
@@ -18,16 +19,19 @@ from mmserve.request import IMAGE_SLOT
 from mmserve.runner.adapter_pool import AdapterPool
 from mmserve.runner.buckets import HEAD_ROWS, Buckets, Shape
 from mmserve.runner.canary import canary_plan
-from mmserve.runner.encoder import Encoder
 from mmserve.runner.graphs import Graphs
 from mmserve.runner.inputs import Inputs
 from mmserve.runner.outcome import PendingOutcome
 from mmserve.runner.store import Store
-from mmserve.runner.transfer import to_device
+from mmserve.runner.tile_encoder import TileEncoder
+from mmserve.runner.whole_encoder import WholeEncoder
 from mmserve_kernels.embedding import embed
 from mmserve_kernels.fallback import trial, uses_twins
 from mmserve_kernels.rope import Places
+from mmserve_kernels.rotary import Rotary, rotations
 from mmserve_kernels.sampling import ROW_WORDS, sample
+from mmserve_kernels.transfer import to_device
+from mmserve_vision.families.tiled import TiledFamily
 
 log = logging.getLogger(__name__)
 
@@ -42,9 +46,11 @@ class ModelRunner:
         self._graphs = Graphs()
         self._inputs = Inputs(store, self._buckets)
         self.adapters = AdapterPool(store) if store.spec.adapter_slots else None
-        self._encoder = None
-        if store.spec.vision:
-            self._encoder = Encoder(store, self._buckets, self._graphs, self.adapters)
+        self._encoder: TileEncoder | WholeEncoder | None = None
+        if isinstance(store.spec.vision, TiledFamily):
+            self._encoder = TileEncoder(store, self._buckets, self._graphs, self.adapters)
+        elif store.spec.vision:
+            self._encoder = WholeEncoder(store, self.adapters)
 
         tokens, rows = self._inputs.max_tokens, self._inputs.max_rows
         like = self._decoder.embedding
@@ -53,7 +59,7 @@ class ModelRunner:
         self._logits = like.new_empty(HEAD_ROWS, spec.vocab_size)
         self._drawn = torch.zeros(rows, 2, dtype=torch.int32, device=device)
         self._last_tokens = torch.zeros(plan.rows + 1, dtype=torch.int32, device=device)
-        self._cos_sin = self._decoder.rotation_table(store.spec.context_length)
+        self._rotary = Rotary(*astuple(spec.rope))
         self._has_token = torch.ones(spec.vocab_size, dtype=torch.bool, device=device)
         self._has_token[list(store.spec.spare_rows)] = False
 
@@ -96,7 +102,7 @@ class ModelRunner:
             graphs.pending += [(self._decoder_stage, shape) for shape in reversed(buckets.shapes)]
             graphs.pending += [(self._head_stage, (0, rows)) for rows in reversed(buckets.rows)]
             if self._encoder:
-                graphs.pending += [(self._encoder.tower_stage, n) for n in reversed(buckets.tiles)]
+                graphs.pending += self._encoder.graph_stages()
 
     def _launch_every_variant(self) -> None:
         inputs, buckets = self._inputs, self._buckets
@@ -144,16 +150,18 @@ class ModelRunner:
 
     def _embed(self, tokens: int) -> None:
         sources, out = self._inputs.device.sources[:tokens], self._residual[:tokens]
-        embed(sources, self._decoder.embedding, self._store.features, self._last_tokens, out)
+        embed(sources, self._decoder.embedding, self._store.features[0], self._last_tokens, out)
 
     def _decoder_stage(self, shape: Shape) -> None:
         sections, n = self._inputs.device, shape.tokens
         tokens = Tokens(
             self._residual[:n],
             self._attended[:n],
-            Places(sections.positions[:n], self._cos_sin, sections.slots[:n]),
+            Places(rotations(self._rotary, self._inputs.positions(n)), sections.slots[:n]),
             self._inputs.attention(shape),
             self.adapters.of_rows(sections.adapter_slots[:n]) if self.adapters else None,
+            sections.sources[:n],
+            self._store.features[1:],
         )
         self._decoder(tokens, self._store.caches)
 

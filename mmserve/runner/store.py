@@ -13,7 +13,7 @@ from mmserve.models.model import Model
 from mmserve.models.spec import ModelSpec
 from mmserve.models.weights import load_weights
 from mmserve.runner import shared_memory
-from mmserve.runner.memory import feature_rows, plan_memory
+from mmserve.runner.memory import feature_shape, plan_memory
 
 _ALIGNMENT = 1024
 
@@ -97,7 +97,7 @@ def _pools(
             (decoder.layers, 2, plan.pages + 1, decoder.kv_heads, PAGE_SIZE, decoder.head_size),
             torch.float8_e4m3fn if plan.fp8_cache else dtype,
         ),
-        ((feature_rows(spec, plan.feature_tiles), decoder.hidden_size), dtype),
+        (feature_shape(spec, plan.feature_tiles), dtype),
         ((plan.rows + 1, decoder.vocab_size), torch.int32),
         ((spec.adapter_slots, slot_elements(model, spec.adapter_rank)), dtype),
     ]

@@ -7,7 +7,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from mmserve.runner.encoder import Picture
+from mmserve.runner.picture import Picture
 from mmserve.runner.shared_memory import map_host
 from mmserve_vision.layout import Size
 

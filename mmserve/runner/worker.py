@@ -36,13 +36,14 @@ from mmserve.ipc.messages import (
 )
 from mmserve.ipc.recorder import Recorder
 from mmserve.runner.adapter_pool import AdapterPool, Mapped
-from mmserve.runner.encoder import Picture
 from mmserve.runner.injector import FaultyRunner
 from mmserve.runner.last_words import last_words
 from mmserve.runner.memory import select_device
+from mmserve.runner.picture import Picture
 from mmserve.runner.runner import ModelRunner
 from mmserve.runner.store import Store
 from mmserve.runner.uploader import Uploader
+from mmserve_vision.layout import Layout, Work
 
 _IDLE_BEAT_SECONDS = 0.1
 _CAPTURE_SHARE = 0.2  # of the time, while a replacement is already serving
@@ -192,9 +193,13 @@ def _build_scheduler(store: Store, reuse_prefixes: bool) -> Scheduler:
         rows=plan.rows,
         step_tokens=plan.step_tokens,
         chunk_tokens=min([plan.step_tokens, *windows]),
-        tile_cost=max(1, vision.tile_flops // decoder.token_flops) if vision else 1,
+        token_flops=decoder.token_flops,
         reuse_prefixes=reuse_prefixes,
     )
-    tile_bytes = 3 * vision.tile_size**2 if vision else 0
-    features = FeatureCache(plan.feature_tiles, tile_bytes, plan.staging_bytes)
+
+    def work_of(layout: Layout) -> Work:
+        assert vision
+        return vision.work(layout, store.dtype.itemsize)
+
+    features = FeatureCache(plan.feature_tiles, plan.staging_bytes, work_of)
     return Scheduler(capacity, PagePool(plan.pages), features)

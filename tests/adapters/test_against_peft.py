@@ -6,9 +6,9 @@ import signal
 import pytest
 
 from tests.adapters.making import make_adapter, oracle_with
-from tests.checkpoints import VISION_MODELS, picture
+from tests.checkpoints import QWEN_MODELS, VISION_MODELS, picture, spelt
 from tests.parity.comparing import DEVICE, TOLERANCE, Case, ask
-from tests.servers import generate_body, serve
+from tests.servers import data_url, generate_body, serve
 
 KINDS = {
     "all-linear": {},
@@ -23,7 +23,9 @@ KINDS = {
         "alpha_pattern": {"k_proj": 5, "down_proj": 100},
     },
 }
-PROJECTORS = {"idefics3": "connector", "smolvlm": "connector"}
+PROJECTORS = {"idefics3": "connector", "smolvlm": "connector"} | dict.fromkeys(
+    QWEN_MODELS, "merger"
+)
 
 
 @pytest.fixture(scope="module", params=[*VISION_MODELS, "mistral-window"])
@@ -36,7 +38,7 @@ def adapters(family, checkpoint, tmp_path_factory):
     kinds = dict(KINDS)
     if family in VISION_MODELS:
         kinds["projector"] = {"modules_to_save": [PROJECTORS.get(family, "multi_modal_projector")]}
-        kinds["tower-only"] = {"target_modules": ["fc1", "out_proj"]}
+        kinds["tower-only"] = {"target_modules": ["fc1", "out_proj", "qkv"]}
         kinds["decoder-only"] = {"target_modules": ["o_proj", "gate_proj"]}
     return {
         name: make_adapter(checkpoint(family), tmp_path_factory.mktemp(name), seed, **options)
@@ -93,12 +95,11 @@ def test_prompt_logprobs(server, case, expected):
     assert ours[-8:] == pytest.approx(expected["all-linear"].prompt_logprobs[-8:], abs=TOLERANCE)
 
 
-def test_adapters_outlive_their_worker(family, server, case, expected):
-    if family != "llava-next":
-        pytest.skip("one family is enough")
-    names = ["projector", None, "patterns", "rslora", "rank-1"]
-    body = generate_body([case.text] * 5, sampling={"max_new_tokens": 200}, lora_path=names)
-    body["image_data"] = generate_body(images=case.images)["image_data"][0]
+def test_answers_and_adapters_outlive_their_worker(server, case):
+    names = ["projector" if case.images else "all-linear", None, "patterns", "rslora", "rank-1"]
+    texts = [spelt(case.text, server.model_type)] * 5
+    body = generate_body(texts, sampling={"max_new_tokens": 60}, lora_path=names)
+    body["image_data"] = [[data_url(image) for image in case.images]] * 5
     undisturbed = [answer["output_ids"] for answer in server.post(body).json()]
     worker, last = server.info()["engine_pids"][0], {}
     for event in server.events(body):

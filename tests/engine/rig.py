@@ -12,7 +12,7 @@ from mmserve.engine.scheduler import Capacity, Scheduler
 from mmserve.ipc.messages import NeedPixels, Progress, Submit
 from mmserve.ipc.recorder import Recorder
 from mmserve.request import IMAGE_SLOT, Image, Request, Sampling
-from mmserve_vision.layout import Layout, View
+from mmserve_vision.layout import Layout, View, Work
 from tests.engine.device import FakeRunner, pixels_of, undisturbed
 
 TILE_BYTES = 100
@@ -54,8 +54,11 @@ def request(*parts, new=8, score_from=None, adapter=b"", **sampling):
 
 
 class Rig:
-    def __init__(self, runner=None, *, pages=64, tiles=16, staging_bytes=10**6, **capacity):
-        defaults = {"rows": 16, "step_tokens": 256, "chunk_tokens": 10**6, "tile_cost": 10}
+    def __init__(
+        self, runner=None, *, pages=64, tiles=16, staging_bytes=10**6, tile_cost=10, **capacity
+    ):
+        defaults = {"rows": 16, "step_tokens": 256, "chunk_tokens": 10**6}
+        self.tile_cost = tile_cost
         self.capacity = Capacity(**defaults | capacity)
         self._sizes = pages, tiles, staging_bytes
         self._ids = count(1)
@@ -140,7 +143,7 @@ class Rig:
 
     def _start_worker(self, runner):
         pages, tiles, staging_bytes = self._sizes
-        features = FeatureCache(tiles, TILE_BYTES, staging_bytes)
+        features = FeatureCache(tiles, staging_bytes, self._work_of)
         descriptor = Recorder.allocate(self.capacity.rows)
         self.runner, self._recorder = runner, Recorder(descriptor)
         os.close(descriptor)
@@ -148,6 +151,9 @@ class Rig:
         self.engine = Engine(self.scheduler, runner, self._recorder, self._receive, ADAPTER_SLOTS)
         self.filling = []
         self.wanted, self.load, self._acknowledged = [], None, 0
+
+    def _work_of(self, layout):
+        return Work(layout.tiles, (self.tile_cost,) * layout.tiles, 3 + layout.tiles * TILE_BYTES)
 
     def _receive(self, message):
         if isinstance(message, NeedPixels):

@@ -30,8 +30,8 @@ class CheckedRunner(FakeRunner):
     def _check(self, plan, scheduler, capacity):
         lengths = [chunk.end - chunk.start for chunk in plan.chunks]
         tiles = sum(encode.end - encode.start for encode in plan.encodes)
-        assert plan.cost == sum(lengths) + tiles * capacity.tile_cost > 0
-        overdraft = capacity.tile_cost - 1 if tiles == 1 else 0
+        assert plan.cost == sum(lengths) + tiles * self.rig.tile_cost > 0
+        overdraft = self.rig.tile_cost - 1 if tiles == 1 else 0
         assert plan.cost <= scheduler.budget.limit + overdraft
         assert max(lengths) <= capacity.chunk_tokens
         assert len({c.sequence.row for c in plan.chunks}) == len(lengths)

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest.mock import patch
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -17,7 +18,7 @@ from triton.backends.compiler import GPUTarget
 from mmserve_kernels import device
 from mmserve_kernels.activation import gated_activation_fp8_triton, gated_activation_triton
 from mmserve_kernels.attention import AttentionBatch, paged_attention_triton
-from mmserve_kernels.embedding import embed_triton
+from mmserve_kernels.embedding import add_features_triton, embed_triton
 from mmserve_kernels.fp8 import fp8_linear_triton
 from mmserve_kernels.fp8_rows import FP8, Fp8Rows, quantize_rows_triton
 from mmserve_kernels.int4 import int4_linear_triton
@@ -29,8 +30,10 @@ from mmserve_kernels.norm import rms_norm_fp8_triton, rms_norm_triton
 from mmserve_kernels.patchify import patchify_triton
 from mmserve_kernels.quick_gelu import quick_gelu_triton
 from mmserve_kernels.resize import resize_triton
-from mmserve_kernels.rope import Places, rope_and_store_triton
+from mmserve_kernels.rope import HeadNorm, Places, rope_and_store_triton
+from mmserve_kernels.rotary import rotate_triton
 from mmserve_kernels.sampling import ROW_WORDS, sample_triton
+from mmserve_kernels.segment_attention import Segments, segment_attention_triton
 
 BF16 = torch.bfloat16
 GPUS = {
@@ -81,15 +84,17 @@ def launch_layer(tokens, fp8=False):
     hidden, qkv = (torch.empty(tokens, width, dtype=BF16) for width in (4096, 6144))
     cache = torch.empty(tokens, 8, 16, 128, dtype=FP8 if fp8 else BF16)
     indices = torch.empty(2 * tokens, dtype=torch.int32)[tokens:]
+    norm = None if fp8 else HeadNorm(hidden[0], 1e-6)
     if fp8:
         quantize_rows_triton(hidden)
         rms_norm_fp8_triton(hidden, hidden[0], 1e-5, hidden, math.inf)
         gated_activation_fp8_triton(hidden, "silu", math.inf)
     else:
         embed_triton(indices, torch.empty(8, 4096, dtype=BF16), hidden, indices, hidden)
+        add_features_triton(indices, 8, hidden, hidden)
         rms_norm_triton(hidden, hidden[0], 1e-5, hidden)
         gated_activation_triton(hidden, "silu")
-    rope_and_store_triton(qkv, Places(indices, torch.empty(8, 128), indices), cache, cache)
+    rope_and_store_triton(qkv, Places(torch.empty(8, 128), indices), cache, cache, norm)
     launch_attention(tokens, 32, 8, 128, BF16, cache.dtype)
 
 
@@ -118,6 +123,12 @@ def launch_other_shapes():
     int4_linear_triton(x, Int4Weight.empty(256, 256, 32), None, x)
 
 
+def launch_whole_image(patches):
+    qkv = torch.empty(patches, 3, 16, 72, dtype=BF16)
+    rotate_triton(qkv, torch.empty(patches, 72))
+    segment_attention_triton(qkv, Segments.of(np.array([patches]), qkv.device))
+
+
 def launch_tower_and_sampler():
     tiles, stream = torch.empty(1, 56, 56, 3, dtype=torch.uint8), torch.empty(1, 1024, dtype=BF16)
     resize_triton(tiles[0], (40, 56), 3)
@@ -131,6 +142,7 @@ def launch_tower_and_sampler():
 def launch_everything(capability, tokens, rows):
     has_fp8 = capability >= 89
     for count in tokens:
+        launch_whole_image(count)
         for fp8 in {False, has_fp8}:
             launch_layer(count, fp8)
     for count in rows:

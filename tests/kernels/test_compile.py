@@ -45,6 +45,11 @@ def check(capability, report):
     for name in STORE_VECTORS:
         assert first[name]["stores_vectors"], name
     assert first["_decode_kernel"]["copies_ahead"]
-    for name in "_prefill_kernel", "_int4_kernel", *["_fp8_kernel"] * (capability >= 89):
+    for name in (
+        "_prefill_kernel",
+        "_segment_kernel",
+        "_int4_kernel",
+        *["_fp8_kernel"] * (capability >= 89),
+    ):
         assert first[name]["copies_ahead"], name
         assert first[name]["uses_wgmma"] == (capability == 90), name

@@ -104,7 +104,7 @@ def test_the_cache_rounds_and_clips_but_hides_no_overflow(rope_and_store):
     expected[1, 2] = math.nan
     caches = torch.zeros(2, 1, 1, 16, 16, device=DEVICE).to(FP8)
     unturned = torch.eye(2, device=DEVICE)[:1].repeat_interleave(8, dim=1)
-    rope_and_store(qkv.flatten(1), Places(int32([0]), unturned, int32([5])), *caches)
+    rope_and_store(qkv.flatten(1), Places(unturned, int32([5])), *caches)
     assert_identical(caches.float()[:, 0, 0, 5], expected)
 
 

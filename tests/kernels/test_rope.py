@@ -1,18 +1,18 @@
 import pytest
 import torch
 
-from mmserve_kernels.rope import Places, rope_and_store_torch, rope_and_store_triton
+from mmserve_kernels.rope import HeadNorm, Places, rope_and_store_torch, rope_and_store_triton
 from tests.kernels.precision import DEVICE, assert_identical, every_dtype, int32, normal
 
 POSITIONS = [0, 7, 49, 3]
 SLOTS = [33, 0, -1, 47]
 
 
-def run(rope_and_store, qkv, angles, kv_heads):
+def run(rope_and_store, qkv, angles, kv_heads, norm=None):
     caches = qkv.new_full((2, 3, kv_heads, 16, 2 * angles.shape[1]), torch.nan)
     cos_sin = torch.cat([angles.cos(), angles.sin()], dim=1)
     qkv = qkv.clone()
-    q = rope_and_store(qkv, Places(int32(POSITIONS), cos_sin, int32(SLOTS)), *caches)
+    q = rope_and_store(qkv, Places(cos_sin[POSITIONS], int32(SLOTS)), *caches, norm)
     assert q.data_ptr() == qkv.data_ptr()
     return q, *caches
 
@@ -26,6 +26,20 @@ def test_kernel_matches_twin_bit_for_bit(dtype, query_heads, kv_heads, head_size
         run(rope_and_store_triton, qkv, angles, kv_heads),
         run(rope_and_store_torch, qkv, angles, kv_heads),
     )
+
+
+@every_dtype
+def test_heads_are_normalised_before_they_turn(dtype):
+    qkv, angles = 3 * normal(4, 20 * 24, dtype=dtype), normal(50, 12, dtype=torch.float32)
+    norm = HeadNorm(normal(2, 24, dtype=dtype, seed=1), 1e-6)
+    heads = qkv.view(4, 20, 24).clone()
+    for part, gain in zip((heads[:, :14], heads[:, 14:17]), norm.gains, strict=True):
+        part.copy_(torch.rms_norm(part, [24], eps=norm.eps) * gain)
+    expected = run(rope_and_store_torch, heads.flatten(1), angles, 3)
+    tolerance = 8 * torch.finfo(dtype).eps  # of sums of two products, each up to about 4
+    for implementation in rope_and_store_triton, rope_and_store_torch:
+        actual = run(implementation, qkv, angles, 3, norm)
+        torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance, equal_nan=True)
 
 
 def test_twin_is_a_complex_rotation_and_writes_only_its_slots():

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
+from tests.checkpoints import spelt
 from tests.servers import GREEDY, data_url
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -19,7 +20,7 @@ class Case(NamedTuple):
 def ask(server, cases, tokens=8, **fields):
     """Sends the cases as one batch."""
     return server.generate(
-        [case.text for case in cases],
+        [spelt(case.text, server.model_type) for case in cases],
         sampling=GREEDY | {"max_new_tokens": tokens},
         image_data=[[data_url(image) for image in case.images] for case in cases],
         return_logprob=True,

@@ -97,7 +97,7 @@ def test_answers_survive_preemption(cramped, oracle):
 
 def test_prompt_logprobs_leave_out_the_image(cramped, oracle):
     case = about((120, 90), 60)
-    expected, marker = oracle.generate(*case), oracle.tokenizer.convert_tokens_to_ids("<image>")
+    expected, marker = oracle.generate(*case), oracle.model.config.image_token_id
     pairs = zip(expected.prompt_logprobs, expected.prompt_ids, strict=True)
     logprobs, ids = zip(*(pair for pair in pairs if pair[1] != marker), strict=True)
     for _ in ("cold", "cached"):

@@ -108,8 +108,8 @@ class Simulation:
         self._recorder, self._acknowledged = Recorder(descriptor), 0
         os.close(descriptor)
         self._to_worker, self._to_front = deque(), deque()
-        capacity = Capacity(ROWS, step_tokens=24, chunk_tokens=24, tile_cost=1)
-        scheduler = Scheduler(capacity, PagePool(PAGES), FeatureCache(1, 1, 1))
+        capacity = Capacity(ROWS, step_tokens=24, chunk_tokens=24)
+        scheduler = Scheduler(capacity, PagePool(PAGES), FeatureCache(1, 1, None))
         if batch_cap := self.supervisor.activation().batch_cap:
             scheduler.batch_cap.lower(batch_cap, 3600)
         runner = MortalRunner(self._is_fatal, self._overlaps)

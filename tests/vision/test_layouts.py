@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmserve_vision.families import Family, read_family
-from mmserve_vision.layout import NEWLINE, regions
+from mmserve_vision.layout import NEWLINE
 from mmserve_vision.tiles import cut_tiles
 from tests import checkpoints
 
@@ -47,7 +47,7 @@ def load(folder_of):
     return load
 
 
-@pytest.fixture(scope="module", params=checkpoints.VISION_MODELS)
+@pytest.fixture(scope="module", params=checkpoints.TILED_MODELS)
 def tiny(request, load):
     return load(request.param)
 
@@ -165,7 +165,7 @@ def test_settings_are_applied(load, name, changes):
         assert_matches(family, processor, size)
 
 
-@pytest.mark.parametrize("name", checkpoints.VISION_MODELS)
+@pytest.mark.parametrize("name", checkpoints.TILED_MODELS)
 def test_omitted_settings_take_their_defaults(folder_of, name):
     config, images, processor = checkpoints.saved_settings(folder_of(name))
     kept = {key: value for key, value in images.items() if re.search("size|type|pinpoints", key)}
@@ -229,7 +229,7 @@ def test_tiling_bounds_the_work_for_any_shape(real, size):
 )
 def test_regions_leave_out_what_is_cropped_and_what_is_padding(real, size, expected):
     family, _ = real
-    assert regions(family.layout(size, "auto"), family.tile_size) == expected
+    assert family.regions(family.layout(size, "auto")) == expected
 
 
 def test_a_family_crosses_a_process_boundary(tiny):

@@ -18,7 +18,7 @@ from tests import checkpoints
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOLERANCE = {"atol": 1e-4, "rtol": 1e-4}
 
-every_model = pytest.mark.parametrize("name", checkpoints.VISION_MODELS)
+every_model = pytest.mark.parametrize("name", checkpoints.TILED_MODELS)
 
 
 class Checkpoint:

@@ -1,6 +1,6 @@
 """What a model does with an image of a given size: the one record that prompt and tower follow."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -17,7 +17,10 @@ class View(Struct, frozen=True, array_like=True):
 
     resizes: tuple[Size, ...]
     corners: tuple[tuple[int, int], ...]
-    """Each tile's left and top. What a tile holds beyond the picture is black."""
+    """Each tile's left and top. What a tile holds beyond the picture is black.
+
+    There are none for a tower that takes the view whole.
+    """
 
 
 class Layout(Struct, frozen=True, array_like=True):
@@ -36,9 +39,7 @@ class Layout(Struct, frozen=True, array_like=True):
         return sum(piece for piece in self.pieces if isinstance(piece, int))
 
 
-def regions(layout: Layout, tile_size: int) -> list[list[Box]]:
-    """For each view, the part of the original image that each of its tiles shows."""
-
+def tile_regions(layout: Layout, tile_size: int) -> list[list[Box]]:
     def box(x: int, y: int, resized: Size) -> Box:
         left, right = _span(x, tile_size, resized[0], layout.size[0])
         top, bottom = _span(y, tile_size, resized[1], layout.size[1])
@@ -49,3 +50,14 @@ def regions(layout: Layout, tile_size: int) -> list[list[Box]]:
 
 def _span(start: int, length: int, resized: int, original: int) -> list[int]:
     return [round(min(max(at / resized, 0), 1) * original) for at in (start, start + length)]
+
+
+class Work(NamedTuple):
+    """What it takes to encode one layout."""
+
+    slots: int
+    """Of the feature cache."""
+    stages: tuple[int, ...]
+    """The operations of each part after which the tower can pause: a tile, or a layer."""
+    staged_bytes: int
+    """Held from the pixels' arrival until the last stage."""

@@ -1,12 +1,12 @@
 """What every family states about itself."""
 
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from mmserve_vision.layout import Detail, Layout, Size, View
+from mmserve_vision.layout import Box, Detail, Layout, Size, View, Work
 
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "relu", "silu"]
 Colour = tuple[float, float, float]
@@ -22,30 +22,11 @@ class Normalization(Struct, frozen=True):
     std: Colour
 
 
-class Encoder(Struct, frozen=True):
-    """The shape of a vision transformer over square tiles."""
+class Sizing(Struct, frozen=True):
+    """A request's own bounds on an image's area, for a family that keeps an image's resolution."""
 
-    style: Literal["clip", "siglip"]
-    tile_size: int
-    patch_size: int
-    width: int
-    mlp_width: int
-    heads: int
-    depth: int
-    activation: Activation
-    eps: float
-    taps: tuple[int, ...]
-    """The features are the hidden states after so many layers, side by side."""
-
-    @property
-    def grid(self) -> int:
-        """Patches along a side. Pixels past the last whole patch are not seen."""
-        return self.tile_size // self.patch_size
-
-    @property
-    def positions(self) -> int:
-        """One for each patch, after CLIP's class token."""
-        return self.grid**2 + (self.style == "clip")
+    min_pixels: int | None = None
+    max_pixels: int | None = None
 
 
 class BaseFamily(Struct, frozen=True, tag_field="family"):
@@ -53,35 +34,28 @@ class BaseFamily(Struct, frozen=True, tag_field="family"):
     marker_id: int
     resample: int
     normalization: Normalization
-    encoder: Encoder
     text_width: int
 
     @property
-    def tile_size(self) -> int:
-        return self.encoder.tile_size
-
-    @property
-    def tile_flops(self) -> int:
-        """Roughly what a tile costs: the encoder's matrix products."""
-        encoder = self.encoder
-        per_position = 4 * encoder.width * (2 * encoder.width + encoder.mlp_width)
-        attention = 4 * encoder.width * encoder.positions
-        return max(*encoder.taps, 1) * encoder.positions * (per_position + attention)
-
-    @property
     def rows_per_tile(self) -> int:
+        """The feature rows in one slot of the cache."""
         raise NotImplementedError
 
     @property
     def max_tiles(self) -> int:
-        """The most tiles that one image can have."""
+        """The most slots that one image can take."""
         raise NotImplementedError
 
-    def layout(self, size: Size, detail: Detail) -> Layout:
+    @property
+    def feature_levels(self) -> int:
+        """The first level is the decoder's input. Level n is added to the input of its layer n."""
+        return 1
+
+    def layout(self, size: Size, detail: Detail, sizing: Sizing | None = None) -> Layout:
         """Raises ValueError for a shape that cannot be resized in bounded memory."""
         if min(size) < 1:
             raise ValueError(f"a {size[0]}x{size[1]} image has no pixels")
-        layout = self._arrange(size, detail)
+        layout = (self._resized(sizing) if sizing else self)._arrange(size, detail)
         for view in layout.views:
             _check_resizes(size, view)
         return layout
@@ -90,20 +64,22 @@ class BaseFamily(Struct, frozen=True, tag_field="family"):
         """For each of the layout's prompt rows: `tile * rows_per_tile + row`, or NEWLINE."""
         return np.arange(layout.tokens, dtype=np.int32)
 
+    def positions(self, layout: Layout) -> list[NDArray[np.int32]]:
+        """For a decoder whose positions have three axes: each run's [rows, 3], counted from 0."""
+        raise NotImplementedError
+
+    def regions(self, layout: Layout) -> list[list[Box]]:
+        """For each view, the part of the original image that each of its tiles shows."""
+        return [[(0, 0, *layout.size)]]
+
+    def work(self, layout: Layout, itemsize: int) -> Work:
+        raise NotImplementedError
+
     def _arrange(self, size: Size, detail: Detail) -> Layout:
         raise NotImplementedError
 
-    def _squeezed(self, *first: Size) -> View:
-        """The whole image in one tile, whatever its shape."""
-        return View((*first, (self.tile_size, self.tile_size)), ((0, 0),))
-
-    def _corners(self, canvas: Size, left: int = 0, top: int = 0) -> tuple[tuple[int, int], ...]:
-        """The tiles that cover a canvas, in reading order."""
-        return tuple(
-            (left + x, top + y)
-            for y in range(0, canvas[1], self.tile_size)
-            for x in range(0, canvas[0], self.tile_size)
-        )
+    def _resized(self, sizing: Sizing) -> Self:
+        raise ValueError("min_pixels and max_pixels mean nothing to a model with fixed tiles")
 
 
 def _check_resizes(size: Size, view: View) -> None:

@@ -8,7 +8,6 @@ import math
 
 from msgspec import Struct, field
 
-from mmserve_vision.families.base import BaseFamily
 from mmserve_vision.families.settings import (
     Count,
     Json,
@@ -18,6 +17,7 @@ from mmserve_vision.families.settings import (
     read_image_processor,
     require,
 )
+from mmserve_vision.families.tiled import TiledFamily
 from mmserve_vision.layout import Detail, Layout, Size, View
 
 _FENCE = "<fake_token_around_image>"
@@ -25,7 +25,7 @@ _OVERVIEW = "<global-img>"
 _MAX_SIDE = 4096  # transformers' own cap, whatever the settings say
 
 
-class Idefics3(BaseFamily, frozen=True, tag="idefics3"):
+class Idefics3(TiledFamily, frozen=True, tag="idefics3"):
     longest_edge: int
     splits: bool
     merge: int

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from mmserve_vision.families.base import Activation, BaseFamily
+from mmserve_vision.families.base import Activation
 from mmserve_vision.families.settings import (
     ImageProcessor,
     Json,
@@ -15,6 +15,7 @@ from mmserve_vision.families.settings import (
     require,
     square,
 )
+from mmserve_vision.families.tiled import TiledFamily
 from mmserve_vision.layout import Detail, Layout, Size, View
 
 _STYLES: dict[str, Literal["clip", "siglip"]] = {
@@ -23,7 +24,7 @@ _STYLES: dict[str, Literal["clip", "siglip"]] = {
 }
 
 
-class BaseLlava(BaseFamily, frozen=True):
+class BaseLlava(TiledFamily, frozen=True):
     """A CLIP or SigLIP encoder and a two-layer projector."""
 
     dropped_rows: int

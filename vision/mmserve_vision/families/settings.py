@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from mmserve_vision.families.base import Activation, Colour, Encoder, Normalization
+from mmserve_vision.families.base import Activation, Colour, Normalization
+from mmserve_vision.families.tiled import Encoder
 
 Json = dict[str, Any]
 Count = Annotated[int, Meta(ge=1, le=2**16)]
@@ -21,9 +22,12 @@ _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
 }
 
-_CLIP = {
+_CLIP_COLOURS = {
     "image_mean": (0.48145466, 0.4578275, 0.40821073),
     "image_std": (0.26862954, 0.26130258, 0.27577711),
+}
+_CLIP = {
+    **_CLIP_COLOURS,
     "size": {"shortest_edge": 224},
     "do_center_crop": True,
     "crop_size": 224,
@@ -36,6 +40,8 @@ _CLASS_DEFAULTS: dict[str, Json] = {
     "Siglip": {"size": {"height": 224, "width": 224}},
     "Idefics3": _IDEFICS3,
     "SmolVLM": _IDEFICS3,
+    "Qwen2VL": _CLIP_COLOURS,
+    "Qwen2_5_VL": _CLIP_COLOURS,
 }
 
 
@@ -122,7 +128,7 @@ def read_image_processor(saved: Json, *kinds: str) -> ImageProcessor:
     require(kind in kinds, "image_processor_type", name, f"expected that of {' or '.join(kinds)}")
     settings = {**_CLASS_DEFAULTS[kind], **saved, "kind": kind}
     processor = parse(settings, ImageProcessor, "the image processor")
-    require(processor.do_resize, "do_resize", False, "a tower takes tiles of one size")
+    require(processor.do_resize, "do_resize", False, "a tower takes only certain sizes")
     return processor
 
 

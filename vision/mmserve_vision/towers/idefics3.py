@@ -4,11 +4,11 @@ from torch import Tensor
 
 from mmserve_kernels.lora import Adapters
 from mmserve_vision.families import Idefics3
-from mmserve_vision.towers.base import Tower
 from mmserve_vision.towers.layers import LayerNorm, Linear, Linears, views_of
+from mmserve_vision.towers.tiled import TiledTower
 
 
-class Idefics3Tower(Tower):
+class Idefics3Tower(TiledTower):
     """transformers takes a tile of all zeros for batch padding, and drops it. We never pad."""
 
     def __init__(self, family: Idefics3) -> None:

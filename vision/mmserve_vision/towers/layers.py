@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from mmserve_kernels.layer_norm import layer_norm
 from mmserve_kernels.lora import Adapters, Sites, adapt
+from mmserve_kernels.norm import rms_norm
 from mmserve_kernels.quick_gelu import quick_gelu
 from mmserve_vision.families.base import Activation
 
@@ -68,13 +69,51 @@ def views_of_linears(linears: Linears) -> dict[str, Tensor]:
     }
 
 
-class LayerNorm(nn.Module):
-    def __init__(self, width: int, eps: float) -> None:
+class Norm(nn.Module):
+    sites: Sites
+
+    def __init__(self, width: int, eps: float, bias: bool) -> None:
         super().__init__()
         self.weight = parameter(width)
-        self.bias = parameter(width)
+        self.bias = parameter(width) if bias else None
         self.eps = eps
 
-    def forward(self, stream: Tensor, update: Tensor | None = None) -> Tensor:
-        """Adds `update` to `stream` in place first."""
-        return layer_norm(stream, update, self.weight, self.bias, self.eps)
+    def forward(
+        self, stream: Tensor, update: Tensor | None = None, adapters: Adapters | None = None
+    ) -> Tensor:
+        """Adds `update` to `stream` in place first. Only a projector's norm takes adapters."""
+        y = self._normalise(stream, update, self.weight, self.bias)
+        if adapters:
+            rows = len(stream) // len(adapters.slots)
+            for entry, weight, bias in adapters.replacements.get(self.sites.first, ()):
+                own = slice(entry * rows, (entry + 1) * rows)
+                y[own] = self._normalise(stream[own], None, weight.flatten(), bias)
+        return y
+
+    def _normalise(
+        self, stream: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        raise NotImplementedError
+
+
+class LayerNorm(Norm):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__(width, eps, bias=True)
+
+    def _normalise(
+        self, stream: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        assert bias is not None
+        return layer_norm(stream, update, weight, bias, self.eps)
+
+
+class RmsNorm(Norm):
+    def __init__(self, width: int, eps: float) -> None:
+        super().__init__(width, eps, bias=False)
+
+    def _normalise(
+        self, stream: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        if update is None:
+            return rms_norm(stream, weight, self.eps)
+        return rms_norm(update, weight, self.eps, stream)

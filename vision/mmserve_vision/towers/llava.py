@@ -4,11 +4,11 @@ from torch import Tensor
 
 from mmserve_kernels.lora import Adapters
 from mmserve_vision.families import Llava, LlavaNext
-from mmserve_vision.towers.base import Tower
 from mmserve_vision.towers.layers import Linear, Linears, parameter
+from mmserve_vision.towers.tiled import TiledTower
 
 
-class LlavaTower(Tower):
+class LlavaTower(TiledTower):
     def __init__(self, family: Llava | LlavaNext) -> None:
         super().__init__(family)
         inputs, width = family.encoder.width * len(family.encoder.taps), family.text_width

@@ -6,7 +6,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from mmserve_kernels.lora import Adapters
 from mmserve_kernels.patchify import padded_patch_length, patchify
-from mmserve_vision.families.base import Encoder, Normalization
+from mmserve_vision.families.base import Normalization
+from mmserve_vision.families.tiled import Encoder
 from mmserve_vision.towers.layers import LayerNorm, Linear, Linears, parameter, views_of
 
 

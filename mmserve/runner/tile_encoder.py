@@ -1,6 +1,6 @@
 """From pixels to rows of the feature pool. Tiles of different requests share a tower batch."""
 
-from dataclasses import dataclass
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
@@ -8,39 +8,27 @@ from torch import Tensor
 from mmserve.engine.plan import Encode
 from mmserve.runner.adapter_pool import AdapterPool
 from mmserve.runner.buckets import Buckets
-from mmserve.runner.graphs import Graphs
+from mmserve.runner.graphs import Graphs, Stage
+from mmserve.runner.picture import Picture, grey_picture
 from mmserve.runner.store import Store
-from mmserve.runner.transfer import to_device
 from mmserve_kernels.lora import NO_ADAPTER
-from mmserve_vision.families import Family
+from mmserve_kernels.transfer import to_device
+from mmserve_vision.families.tiled import TiledFamily
 from mmserve_vision.layout import Layout
 from mmserve_vision.tiles import cut_tiles
+from mmserve_vision.towers.tiled import TiledTower
 
 
-@dataclass(slots=True)
-class Picture:
-    """An image that awaits the tower: whole at first, and in tiles once a step has needed it."""
-
-    data: Tensor
-    is_cut: bool = False
-
-
-def grey_picture(family: Family) -> tuple[Picture, Layout]:
-    """A built-in image, of a size that has to be resized both ways."""
-    width, height = 61, 47
-    pixels = torch.full((height, width, 3), 128, dtype=torch.uint8)
-    return Picture(pixels), family.layout((width, height), "low")
-
-
-class Encoder:
+class TileEncoder:
     def __init__(
         self, store: Store, buckets: Buckets, graphs: Graphs, adapters: AdapterPool | None
     ) -> None:
-        assert store.spec.vision and store.model.tower
-        self._family, self._tower = store.spec.vision, store.model.tower
+        family, tower = store.spec.vision, store.model.tower
+        assert isinstance(family, TiledFamily) and isinstance(tower, TiledTower)
+        self._family, self._tower = family, tower
         self._buckets, self._graphs, self._device = buckets, graphs, store.device
-        self._pool = store.features[:-1].unflatten(0, (-1, self._family.rows_per_tile))
-        self._newline = store.features[-1]
+        self._pool = store.features[0, :-1].unflatten(0, (-1, self._family.rows_per_tile))
+        self._newline = store.features[0, -1]
         batch, side = buckets.tiles[-1], self._family.tile_size
         self._tiles = torch.zeros(batch, side, side, 3, dtype=torch.uint8, device=store.device)
         shape = self._family.encoder
@@ -52,6 +40,9 @@ class Encoder:
         self._cut(*grey_picture(self._family))
         for size in reversed(self._buckets.tiles):
             self._run(self._tiles[:size], [NO_ADAPTER] * size)
+
+    def graph_stages(self) -> list[tuple[Stage, Hashable]]:
+        return [(self._tower_stage, size) for size in reversed(self._buckets.tiles)]
 
     def take_over(self) -> None:
         if self._tower.newline is not None:
@@ -68,7 +59,7 @@ class Encoder:
             batch, start = slice(start, start + size), start + size
             self._pool.index_copy_(0, places[batch], self._run(tiles[batch], adapter_slots[batch]))
 
-    def tower_stage(self, tiles: int) -> None:
+    def _tower_stage(self, tiles: int) -> None:
         adapters = self._adapters.of_rows(self._adapter_slots[:tiles]) if self._adapters else None
         self._hidden[:tiles] = self._tower.encoder(self._tiles[:tiles], adapters)
 
@@ -77,7 +68,7 @@ class Encoder:
         adapters = self._adapters.with_projectors(adapter_slots) if self._adapters else None
         if adapters:
             self._adapter_slots[: len(tiles)] = adapters.slots
-        self._graphs.run(self.tower_stage, len(tiles))
+        self._graphs.run(self._tower_stage, len(tiles))
         # Outside the graph, because an adapter may bring a projector of its own.
         return self._tower.project(self._hidden[: len(tiles)], adapters)
 

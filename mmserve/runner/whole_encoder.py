@@ -1,0 +1,95 @@
+"""From pixels to rows of the feature pool, for a tower that takes images whole.
+
+Images that are due for the same layers share a pass. Its shapes are never the same twice, so it
+has no graphs.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mmserve.engine.features import Features
+from mmserve.engine.plan import Encode
+from mmserve.runner.adapter_pool import AdapterPool
+from mmserve.runner.graphs import Stage
+from mmserve.runner.picture import Picture, grey_picture
+from mmserve.runner.store import Store
+from mmserve_kernels.lora import NO_ADAPTER, Adapters
+from mmserve_kernels.resize import resize
+from mmserve_kernels.transfer import to_device
+from mmserve_vision.layout import Layout
+from mmserve_vision.towers.qwen import QwenTower
+
+
+class WholeEncoder:
+    def __init__(self, store: Store, adapters: AdapterPool | None) -> None:
+        assert isinstance(store.model.tower, QwenTower)
+        self._tower, self._family = store.model.tower, store.model.tower.family
+        self._pool, self._device, self._adapters = store.features, store.device, adapters
+
+    def warm_up(self) -> None:
+        picture, layout = grey_picture(self._family)
+        self._tower.advance(
+            self._embed(picture, layout),
+            self._tower.pack([self._family.grid(layout)]),
+            range(len(self._tower.blocks)),
+            self._adapters.with_projectors([NO_ADAPTER]) if self._adapters else None,
+        )
+
+    def graph_stages(self) -> list[tuple[Stage, Hashable]]:
+        return []
+
+    def take_over(self) -> None:
+        """Its pool holds nothing but images."""
+
+    def encode(self, encodes: list[Encode]) -> None:
+        alike: dict[tuple[int, int, int], list[Features]] = defaultdict(list)
+        for features, start, end, adapter_slot in encodes:
+            alike[start, end, adapter_slot].append(features)
+        for (start, end, slot), images in alike.items():
+            adapters = self._adapters.with_projectors([slot]) if self._adapters and slot else None
+            for batch in self._batches(images):
+                self._run(batch, range(start, end), adapters)
+
+    def _batches(self, images: list[Features]) -> Iterator[list[Features]]:
+        """None is larger than the largest image, for which the memory is planned."""
+        batch: list[Features] = []
+        for image in images:
+            if sum(each.layout.tokens for each in [*batch, image]) > self._family.max_rows:
+                yield batch
+                batch = []
+            batch.append(image)
+        yield batch
+
+    def _run(self, images: list[Features], layers: range, adapters: Adapters | None) -> None:
+        before = [
+            each.pixels.paused[layers.start]
+            if layers.start
+            else self._embed(each.pixels, each.layout)
+            for each in images
+        ]
+        # A copy, even of one: a step that fails is run again from the state before it.
+        stream = torch.cat(before)
+        packing = self._tower.pack([self._family.grid(each.layout) for each in images])
+        if levels := self._tower.advance(stream, packing, layers, adapters):
+            rows = torch.from_numpy(np.concatenate([self._rows(each) for each in images]))
+            places = to_device(rows, self._device)
+            for level, features in levels.items():
+                self._pool[level].index_copy_(0, places, features)
+        if layers.stop < len(self._tower.blocks):
+            afters = stream.split([len(state) for state in before])
+            for image, state, after in zip(images, before, afters, strict=True):
+                image.pixels.paused = {layers.start: state, layers.stop: after.clone()}
+
+    def _embed(self, picture: Picture, layout: Layout) -> Tensor:
+        size = layout.views[0].resizes[-1]
+        pixels = resize(picture.data.to(self._device), size, self._family.resample)
+        return self._tower.embed(pixels[None], self._family.grid(layout))
+
+    def _rows(self, image: Features) -> np.ndarray:
+        per_slot = self._family.rows_per_tile
+        rows = np.array(image.slots)[:, None] * per_slot + np.arange(per_slot)
+        return rows.ravel()[: image.layout.tokens]

@@ -1,0 +1,31 @@
+import numpy as np
+import pytest
+import torch
+
+from mmserve_kernels.segment_attention import (
+    Segments,
+    segment_attention_torch,
+    segment_attention_triton,
+)
+from tests.kernels.precision import DEVICE, assert_product_is_close, every_dtype, normal
+
+LENGTHS = [4, 4, 1, 130, 64]
+SICK = slice(8, 9)
+
+
+@every_dtype
+@pytest.mark.parametrize("head_size", [12, 64, 72, pytest.param(80, marks=pytest.mark.gpu)])
+def test_each_run_attends_to_itself_alone(dtype, head_size):
+    qkv = normal(sum(LENGTHS), 3, 2, head_size, dtype=dtype)
+    expected = []
+    for run in qkv.double().split(LENGTHS):
+        q, k, v = run.permute(1, 2, 0, 3)
+        expected.append(((q @ k.mT / head_size**0.5).softmax(-1) @ v).transpose(0, 1).flatten(1))
+    expected = torch.cat(expected).to(dtype)
+    qkv[SICK] = torch.nan
+
+    for attend in segment_attention_triton, segment_attention_torch:
+        actual = attend(qkv, Segments.of(np.array(LENGTHS), torch.device(DEVICE)))
+        assert actual[SICK].isnan().all()
+        actual[SICK] = expected[SICK]
+        assert_product_is_close(actual, expected)
