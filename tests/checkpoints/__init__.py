@@ -1,0 +1,32 @@
+"""Tiny random checkpoints that transformers builds and saves, and transformers as their oracle."""
+
+from tests.checkpoints.building import build, randomize
+from tests.checkpoints.names import (
+    CONTEXT,
+    QWEN_MODELS,
+    SPARE_ROWS,
+    TEXT_MODELS,
+    TILED_MODELS,
+    VISION_MODELS,
+)
+from tests.checkpoints.oracle import Oracle
+from tests.checkpoints.pictures import picture
+from tests.checkpoints.processors import load_processor, pillow_processor, saved_settings
+from tests.checkpoints.tokenizer import spelt
+
+__all__ = [
+    "CONTEXT",
+    "QWEN_MODELS",
+    "SPARE_ROWS",
+    "TEXT_MODELS",
+    "TILED_MODELS",
+    "VISION_MODELS",
+    "Oracle",
+    "build",
+    "load_processor",
+    "picture",
+    "pillow_processor",
+    "randomize",
+    "saved_settings",
+    "spelt",
+]

@@ -1,0 +1,51 @@
+"""How each tiny model's decoder differs from the others'."""
+
+from tests.checkpoints.names import CONTEXT
+
+DECODERS = {
+    "llava": {"model_type": "llama", "num_key_value_heads": 4},
+    "llava-siglip": {"model_type": "qwen2"},
+    "llava-next": {"model_type": "mistral", "sliding_window": None},
+    "idefics3": {"model_type": "llama", "head_dim": 32},
+    "smolvlm": {"model_type": "llama"},
+    "qwen2-vl": {"rope_parameters": {"rope_theta": 1e3, "mrope_section": [2, 3, 3]}},
+    "qwen2.5-vl": {"rope_parameters": {"rope_theta": 1e3, "mrope_section": [2, 3, 3]}},
+    "qwen3-vl": {
+        "head_dim": 32,
+        "num_hidden_layers": 3,
+        "rope_parameters": {"rope_theta": 1e3, "mrope_section": [8, 4, 4]},
+    },
+    "qwen3": {"model_type": "qwen3", "head_dim": 32, "attention_bias": True},
+    "llama": {"model_type": "llama", "num_key_value_heads": 4},
+    "llama-mqa-tied": {
+        "model_type": "llama",
+        "num_key_value_heads": 1,
+        "head_dim": 32,
+        "tie_word_embeddings": True,
+        "rope_parameters": {
+            "rope_type": "llama3",
+            "rope_theta": 5e4,
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 64,
+        },
+    },
+    "mistral-window": {
+        "model_type": "mistral",
+        "sliding_window": 24,
+        "rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0},
+    },
+    "qwen2": {
+        "model_type": "qwen2",
+        "use_sliding_window": True,
+        "sliding_window": 40,
+        "max_window_layers": 1,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e4,
+            "factor": 4.0,
+            "original_max_position_embeddings": CONTEXT // 4,
+        },
+    },
+}

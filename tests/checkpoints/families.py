@@ -1,0 +1,115 @@
+"""Each tiny vision model's config and processor."""
+
+import transformers
+
+from tests.checkpoints.processors import pillow_processor, processor_of_stills
+from tests.checkpoints.tokenizer import QWEN_TOKENS
+
+
+def _encoder(image_size, patch_size, **more):
+    return {
+        "image_size": image_size,
+        "patch_size": patch_size,
+        "hidden_size": 48,
+        "intermediate_size": 80,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 3,
+        **more,
+    }
+
+
+_CLIP = _encoder(56, 14, model_type="clip_vision_model")
+_CLIP_IMAGES = {"size": {"shortest_edge": 56}, "crop_size": {"height": 56, "width": 56}}
+_CLIP_ROWS = {
+    "patch_size": 14,
+    "num_additional_image_tokens": 1,
+    "vision_feature_select_strategy": "default",
+}
+
+
+def _llava(decoder, tokenizer):
+    config = transformers.LlavaConfig(
+        text_config=decoder,
+        vision_config=dict(_CLIP),
+        image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
+    )
+    images = pillow_processor("CLIP")(**_CLIP_IMAGES)
+    return config, transformers.LlavaProcessor(images, tokenizer, **_CLIP_ROWS)
+
+
+def _llava_siglip(decoder, tokenizer):
+    config = transformers.LlavaConfig(
+        text_config=decoder,
+        # Like SigLIP's real 384 and 14, these leave some pixels past the last patch.
+        vision_config=_encoder(60, 14, model_type="siglip_vision_model"),
+        image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
+        vision_feature_layer=[-1, 1],
+        vision_feature_select_strategy="full",
+        multimodal_projector_bias=False,
+    )
+    images = pillow_processor("Siglip")(size={"height": 60, "width": 60})
+    return config, transformers.LlavaProcessor(
+        images, tokenizer, patch_size=14, vision_feature_select_strategy="full"
+    )
+
+
+def _llava_next(decoder, tokenizer):
+    pinpoints = [[56, 112], [112, 56], [112, 112], [168, 56], [56, 168]]
+    config = transformers.LlavaNextConfig(
+        text_config=decoder,
+        vision_config=dict(_CLIP),
+        image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
+        image_grid_pinpoints=pinpoints,
+    )
+    images = pillow_processor("LlavaNext")(**_CLIP_IMAGES, image_grid_pinpoints=pinpoints)
+    return config, transformers.LlavaNextProcessor(images, tokenizer, **_CLIP_ROWS)
+
+
+def _idefics3_style(prefix, tile, patch, merge, longest_edge):
+    def parts(decoder, tokenizer):
+        config = getattr(transformers, f"{prefix}Config")(
+            text_config=decoder,
+            vision_config=_encoder(tile, patch),
+            image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
+            pad_token_id=tokenizer.pad_token_id,
+            scale_factor=merge,
+        )
+        images = pillow_processor(prefix)(
+            size={"longest_edge": longest_edge}, max_image_size={"longest_edge": tile}
+        )
+        return config, transformers.Idefics3Processor(images, tokenizer, image_seq_len=16)
+
+    return parts
+
+
+def _qwen(prefix, patch_size, **vision):
+    def parts(decoder, tokenizer):
+        ids = map(tokenizer.convert_tokens_to_ids, QWEN_TOKENS)
+        names = "vision_start_token_id", "image_token_id", "vision_end_token_id", "video_token_id"
+        config = getattr(transformers, f"{prefix}Config")(
+            text_config=decoder,
+            vision_config={"depth": 4, "num_heads": 2, "patch_size": patch_size, **vision},
+            **dict(zip(names, ids, strict=True)),
+        )
+        square = (2 * patch_size) ** 2
+        images = pillow_processor("Qwen2VL")(
+            patch_size=patch_size, size={"shortest_edge": 4 * square, "longest_edge": 90 * square}
+        )
+        return config, processor_of_stills(f"{prefix}Processor")(images, tokenizer)
+
+    return parts
+
+
+_LATER_QWEN = {"hidden_size": 48, "intermediate_size": 84, "out_hidden_size": 64}
+VISION_PARTS = {
+    "qwen2-vl": _qwen("Qwen2VL", 7, embed_dim=48, mlp_ratio=2, hidden_size=64),
+    "qwen2.5-vl": _qwen("Qwen2_5_VL", 7, window_size=42, fullatt_block_indexes=[2], **_LATER_QWEN),
+    "qwen3-vl": _qwen(
+        "Qwen3VL", 8, num_position_embeddings=36, deepstack_visual_indexes=[0, 2], **_LATER_QWEN
+    ),
+    "llava": _llava,
+    "llava-siglip": _llava_siglip,
+    "llava-next": _llava_next,
+    "idefics3": _idefics3_style("Idefics3", tile=64, patch=8, merge=2, longest_edge=192),
+    "smolvlm": _idefics3_style("SmolVLM", tile=72, patch=6, merge=3, longest_edge=200),
+}

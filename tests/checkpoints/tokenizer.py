@@ -1,0 +1,52 @@
+"""A tiny tokenizer with each family's special tokens, and a chat template."""
+
+import transformers
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
+
+from tests.checkpoints.names import QWEN_MODELS, VISION_MODELS
+
+WITH_BOS = {"llava", "llava-next", "llama", "llama-mqa-tied", "mistral-window"}
+_MERGES = [("Ċ", "Ċ"), ("Ġ", "t"), ("h", "e"), ("Ġt", "he"), ("i", "n"), ("e", "r"), ("Ġ", "a")]
+_IDEFICS3_TOKENS = [
+    "<fake_token_around_image>",
+    "<global-img>",
+    "<end_of_utterance>",
+    *(f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)),
+]
+QWEN_TOKENS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"]
+_PLACEHOLDERS = dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl"), "".join(QWEN_TOKENS[:3]))
+CHAT_TEMPLATE = (
+    "{% for message in messages %}{{ '<|im_start|>' + message['role'] + '\n' }}"
+    "{% if message['content'] is string %}{{ message['content'] }}"
+    "{% else %}{% for part in message['content'] %}"
+    "{% if part['type'] == 'text' %}{{ part['text'] }}{% else %}{{ '<image>\n' }}{% endif %}"
+    "{% endfor %}{% endif %}{{ '<|im_end|>\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
+)
+
+
+def spelt(text: str, model_type: str) -> str:
+    """The text with each <image> as this model writes it."""
+    return text.replace("<image>", _PLACEHOLDERS.get(model_type, "<image>"))
+
+
+def tiny_tokenizer(name):
+    words = sorted(pre_tokenizers.ByteLevel.alphabet()) + [a + b for a, b in _MERGES]
+    specials = ["<s>", "<pad>", "<|im_start|>", "<|im_end|>"]
+    specials += QWEN_TOKENS if name in QWEN_MODELS else ["<image>"] * (name in VISION_MODELS)
+    specials += _IDEFICS3_TOKENS * (name in ("idefics3", "smolvlm"))
+    tokenizer = Tokenizer(models.BPE({word: i for i, word in enumerate(words)}, _MERGES))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens([AddedToken(token, special=True) for token in specials])
+    if name in WITH_BOS:
+        tokenizer.post_processor = processors.TemplateProcessing(
+            single="<s> $A", special_tokens=[("<s>", tokenizer.token_to_id("<s>"))]
+        )
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        bos_token="<s>",
+        eos_token="<|im_end|>",
+        pad_token="<pad>",
+        unk_token="<pad>",
+    )
