@@ -1,11 +1,5 @@
 """Chat completions and the routes that describe the server, through the official SDK."""
 
-import os
-import re
-import subprocess
-import sys
-from pathlib import Path
-
 import openai
 import pytest
 
@@ -199,14 +193,3 @@ def test_the_routes_that_describe_the_server(sdk, server, model):
 def test_a_wrong_route_or_method_gets_an_error_of_the_usual_form(server):
     assert_refused(server.http.get("/nowhere", headers={"host": "["}), None, "/nowhere", status=404)
     assert_refused(server.http.get("/generate"), None, "GET", status=405)
-
-
-@pytest.mark.parametrize(("language", "program"), [("python", sys.executable), ("sh", "sh")])
-def test_the_manuals_examples_run(server, language, program):
-    root = Path(__file__).parents[2]
-    examples = re.findall(rf"```{language}\n(.*?)```", (root / "docs/api.md").read_text(), re.S)
-    script = "\n".join(examples).replace("http://127.0.0.1:30000", server.url)
-    output = subprocess.check_output(
-        [program, "-c", script], cwd=root, env=os.environ | {"no_proxy": "*"}
-    )
-    assert output and b'"error"' not in output

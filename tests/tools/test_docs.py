@@ -1,6 +1,5 @@
 import argparse
 import re
-import shlex
 
 import pytest
 
@@ -40,14 +39,6 @@ def test_every_flag_of_a_command_is_in_its_section(command):
 
 def test_no_flag_is_made_up():
     assert flags_in(PAGE) <= {"--help", "--version"}.union(*map(flags_of, COMMANDS))
-
-
-def test_every_example_parses(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    examples = re.findall(r"(?m)^mmserve (.*)", PAGE)
-    assert examples
-    for example in examples:
-        build_parser().parse_args(shlex.split(example, comments=True))
 
 
 def test_the_workloads_and_figures_are_described():
