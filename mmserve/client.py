@@ -21,11 +21,12 @@ _tls = cache(httpx.create_ssl_context)  # reading the certificates is too slow t
 class CallFailed(Exception):
     """There is no complete answer. The message says why, for a person."""
 
-    def naming(self, images: Sequence[str]) -> str:
-        """The message, with these names for the images of a conversation's first turn."""
+    def naming(self, *turns: Sequence[str]) -> str:
+        """The message, with these names for the images of each of a conversation's turns."""
         message = str(self)
-        for position, image in enumerate(images):
-            message = message.replace(f"messages[0].content[{position}].image_url", image)
+        for turn, images in enumerate(turns):
+            for position, image in enumerate(images):
+                message = message.replace(f"messages[{turn}].content[{position}].image_url", image)
         return message
 
 
@@ -38,6 +39,17 @@ class Delta(NamedTuple):
     text: str
     finish_reason: str | None
     usage: Usage | None
+
+
+class ImageRegions(msgspec.Struct):
+    width: int
+    height: int
+    tokens: int
+    views: list[list[tuple[int, int, int, int]]]
+
+
+class _Tokenized(msgspec.Struct):
+    images: list[ImageRegions]
 
 
 class _Content(msgspec.Struct):
@@ -138,6 +150,14 @@ class Client:
             async with self._call("GET", address) as response:
                 return str(msgspec.json.decode(await response.aread())["device"])
         return None
+
+    async def image_regions(self, messages: Sequence[dict[str, Any]]) -> list[ImageRegions]:
+        """What the model sees of each image. Empty if the server does not say."""
+        body = msgspec.json.encode({"messages": messages, "return_image_regions": True})
+        with suppress(CallFailed, msgspec.MsgspecError):
+            async with self._call("POST", str(self._root.join("tokenize")), body) as response:
+                return msgspec.json.decode(await response.aread(), type=_Tokenized).images
+        return []
 
     async def chat(self, body: bytes) -> AsyncIterator[Delta]:
         """Ends without an exception only if the server has finished the answer."""

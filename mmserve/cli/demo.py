@@ -1,4 +1,4 @@
-"""Ask about pictures in the browser."""
+"""Chat about pictures in the browser."""
 
 import argparse
 import asyncio
@@ -11,7 +11,7 @@ from msgspec import Meta
 from mmserve.cli.connection import add_server_choice, own_server, running_server
 from mmserve.cli.extras import require
 from mmserve.cli.flags import reader
-from mmserve.demo.answers import Backend
+from mmserve.demo.backend import Backend
 from mmserve.sockets import claim_port, local_url
 
 

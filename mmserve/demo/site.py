@@ -9,9 +9,11 @@ from pathlib import Path
 import gradio as gr
 import uvicorn
 from fastapi import FastAPI
+from fastapi.staticfiles import StaticFiles
 
-from mmserve.demo.answers import Backend
-from mmserve.demo.page import build_page
+from mmserve.demo import SAMPLES
+from mmserve.demo.backend import Backend
+from mmserve.demo.page import SAMPLES_ROUTE, Page
 
 _MAX_UPLOAD = "128mb"
 
@@ -19,9 +21,11 @@ _MAX_UPLOAD = "128mb"
 def serve_page(backend: Backend, listener: socket.socket) -> None:
     """Returns only through a signal."""
     host, port = listener.getsockname()[:2]
-    app = gr.mount_gradio_app(
-        FastAPI(openapi_url=None),
-        build_page(backend),
+    app = FastAPI(openapi_url=None)
+    app.mount(f"/{SAMPLES_ROUTE}", StaticFiles(directory=SAMPLES, follow_symlink=True))
+    gr.mount_gradio_app(
+        app,
+        Page(backend).blocks,
         path="",
         server_name=host,
         server_port=port,

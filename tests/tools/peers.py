@@ -38,6 +38,7 @@ class Peer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.key = None
+        self.models = ["theirs"]
         self.bodies = []
         self.reply = lambda body: answer("A", " cat")
         """Gives a Refusal, or the bytes of a stream, each of which is sent at once."""
@@ -47,13 +48,16 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_GET(self):
-        models = json.dumps({"data": [{"id": "theirs"}]}).encode()
+        models = json.dumps({"data": [{"id": name} for name in self.server.models]}).encode()
         self._send([models] if self.path == "/v1/models" else Refusal(404, b""))
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
-        self.server.bodies.append(body)
-        self._send(self.server.reply(body))
+        if self.path == "/tokenize":
+            self._send(Refusal(404, b""))
+        else:
+            self.server.bodies.append(body)
+            self._send(self.server.reply(body))
 
     def _send(self, reply):
         if self.server.key and self.headers["authorization"] != f"Bearer {self.server.key}":

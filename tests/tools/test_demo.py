@@ -1,21 +1,27 @@
+"""The demo, in a real browser."""
+
+import base64
 import os
+import re
 import signal
 import subprocess
-import sys
 import threading
-from contextlib import closing, contextmanager
+import time
+from contextlib import contextmanager
 
 import httpx
 import pillow_heif
 import psutil
 import pytest
-from gradio_client import Client, handle_file
 from PIL import Image
+from playwright.sync_api import expect
 
-from tests.tools.commands import HOUSE, MMSERVE, plain_answer, refusal, running, survivors
+from tests.tools.browser import Visitor, chromium
+from tests.tools.commands import HOUSE, MMSERVE, running, survivors
 from tests.tools.peers import DONE, answer, ending, event, piece, scripted_peer
 
-MARKUP = '<img src=x onerror="alert(1)">'
+SHAPES = HOUSE.with_name("shapes.png")
+MARKUP = '<img src=x class="injected"> ![a](/x) [b](/y) <http://127.0.0.1/z> ${1+1} {{value}}'
 
 
 @contextmanager
@@ -25,127 +31,187 @@ def demo(folder, *flags):
     with running(command, env=env, cwd=folder, stderr=subprocess.PIPE) as process:
         line = process.stdout.readline()
         assert line.startswith("The demo is at http://127.0.0.1:"), process.stderr.read()
-        url = line.split()[-1]
-        httpx.get(url, timeout=120, trust_env=False).raise_for_status()
-        with closing(Client(url, verbose=False, analytics_enabled=False)) as page:
-            yield page, process
+        yield line.split()[-1], process
 
 
 @pytest.fixture(scope="module")
-def page(server, tmp_path_factory):
-    with demo(tmp_path_factory.mktemp("demo"), "--url", server.url) as (page, _):
-        yield page
+def browser():
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture(scope="module")
-def scripted(tmp_path_factory):
-    with scripted_peer() as peer, demo(tmp_path_factory.mktemp("demo"), "--url", peer.url) as d:
-        yield d[0], peer
+def scripted(browser, tmp_path_factory):
+    with scripted_peer() as peer:
+        peer.models = ["base<b>", "maps"]
+        with demo(tmp_path_factory.mktemp("demo"), "--url", peer.url) as (url, _):
+            yield peer, url, Visitor(browser, url)
 
 
-def submit(page, image, question):
-    picture = image and handle_file(image)
-    return page.submit(picture, question, "auto", 12, 0, api_name="/ask")
+@pytest.fixture
+def peer(scripted):
+    peer = scripted[0]
+    peer.bodies.clear()
+    peer.reply = lambda _: answer("A", " cat")
+    return peer
 
 
-def ask(page, image, question="What is this?"):
-    return submit(page, image, question).result(120)
+@pytest.fixture
+def visitor(scripted):
+    """One tab serves all these tests, since loading the page is most of their cost."""
+    visitor = scripted[2]
+    visitor.box.fill("A draft")
+    visitor.press("New chat")
+    expect(visitor.box).to_have_value("")
+    expect(visitor.turns).to_have_count(0)
+    yield visitor
+    assert not visitor.mishaps
 
 
-@pytest.mark.parametrize("image", [HOUSE, None])
-def test_it_shows_the_servers_answer(page, server, image):
-    text, status = ask(page, image)
-    assert text == plain_answer(server, [image] if image else [], "What is this?", 12).lstrip()
-    assert "tokens in" in status
+def images_in(message):
+    urls = [part["image_url"]["url"] for part in message["content"][:-1]]
+    return [base64.b64decode(url.partition(",")[2]) for url in urls]
 
 
-def test_mistakes_get_a_message_and_the_page_goes_on(page, tmp_path):
+def endless(has_hung_up):
+    try:
+        for _ in range(1200):
+            yield piece("on ")
+            time.sleep(0.05)
+    except GeneratorExit:
+        has_hung_up.set()
+
+
+def test_a_visit_to_a_real_model_outlasts_a_broken_file(browser, checkpoint, tmp_path):
     (broken := tmp_path / "broken.png").write_text("hello")
-    assert "broken.png: the data is not an image" in ask(page, broken)[1]
-    assert "Type a question" in ask(page, HOUSE, " ")[1]
-    assert "failure" not in ask(page, HOUSE)[1]
-
-
-def test_a_format_that_only_the_server_reads_works(page, tmp_path):
     with Image.open(HOUSE) as house:
         pillow_heif.from_pillow(house.reduce(8)).save(photo := tmp_path / "photo.heic")
-    assert "tokens in" in ask(page, photo)[1]
+    flags = ["--model", checkpoint("llava-next"), "--device=cpu", "--no-standby"]
+    with demo(tmp_path, *flags) as (url, process):
+        visitor = Visitor(browser, url)
+        page = visitor.page
+        figures = page.locator("#seen figure")
+        visitor.press("Sampling")
+        page.get_by_label("number input for Most tokens").fill("12")
+
+        visitor.ask("What is this?", HOUSE)
+        expect(visitor.answer).not_to_be_empty()
+        expect(visitor.turns).to_contain_text(re.compile(r"\d+ tokens in, 12 out.*tokens/s", re.S))
+        expect(figures.locator("rect")).to_have_count(1)  # detail starts low on a CPU
+        page.wait_for_function("document.querySelector('article img').naturalWidth > 0")
+
+        visitor.ask("And these?", SHAPES, broken)
+        expect(visitor.failure).to_contain_text("broken.png: the data is not an image")
+
+        page.get_by_label("Full").check()
+        visitor.ask("And one that only the server can read?", photo)
+        expect(visitor.failure).to_have_count(0)
+        expect(visitor.answer).not_to_be_empty()
+        expect(figures.locator("b")).to_have_text(["photo.heic", "house.png"])
+        assert figures.last.locator("rect").count() > 1
+        assert not visitor.mishaps
+
+        family = psutil.Process(process.pid).children(recursive=True)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(60) == 130
+        assert family and not survivors(family)
+        assert "Traceback" not in process.stderr.read()
+        page.close()
 
 
-def test_what_the_page_is_made_of(page):
-    components = page.config["components"]
-
-    def props(kind):
-        return [each["props"] for each in components if each["type"] == kind]
-
-    assert page.config["analytics_enabled"] is False
-    assert not props("markdown")
-    assert "tiny&lt;b&gt;" in props("html")[0]["value"]
-    assert props("radio")[0]["value"] == "low"  # on a CPU
-    samples = props("dataset")[0]["samples"]
-    assert len(samples) == 3
-    for picture, _ in samples:
-        served = httpx.get(httpx.URL(page.src).join(picture["url"]), trust_env=False)
-        assert served.content == HOUSE.with_name(picture["orig_name"]).read_bytes()
-
-
-def test_a_file_that_was_not_uploaded_is_not_read(scripted, tmp_path):
-    page, peer = scripted
-    peer.bodies.clear()
-    (private := tmp_path / "private.png").write_bytes(HOUSE.read_bytes())
-    picture = {"path": str(private), "meta": {"_type": "gradio.FileData"}}
-    with httpx.Client(base_url=page.src, trust_env=False, timeout=60) as http:
-        for named, refused in [(picture, "event: error"), ({"path": str(private)}, "Upload it")]:
-            data = {"data": [named, "What?", "auto", 12, 0]}
-            call = http.post("/gradio_api/call/ask", json=data).json()["event_id"]
-            assert refused in http.get(f"/gradio_api/call/ask/{call}").text
-    assert not peer.bodies
-
-
-def test_the_answer_streams(scripted):
-    page, peer = scripted
+def test_the_answer_streams_and_later_turns_carry_it(visitor, peer):
     has_seen = threading.Event()
 
     def reply(_):
         yield piece("A red")
         has_seen.wait(60)
-        yield piece(" roof") + ending(2)
+        yield piece(" **roof**") + ending(2)
 
     peer.reply = reply
-    job = submit(page, HOUSE, "What?")
-    assert next(text for text, _ in job if text) == "A red"
+    visitor.send("What?", HOUSE)
+    expect(visitor.answer).to_have_text("A red")
+    visitor.box.fill("Typed meanwhile")
     has_seen.set()
-    assert job.result(60)[0] == "A red roof"
+    visitor.wait()
+    expect(visitor.answer.locator("strong")).to_have_text("roof")
+    expect(visitor.box).to_have_value("Typed meanwhile")
+
+    visitor.ask("Why?")
+    first, answered, second = peer.bodies[-1]["messages"]
+    assert (images_in(first), images_in(second)) == ([HOUSE.read_bytes()], [])
+    assert answered == {"role": "assistant", "content": "A red **roof**"}
 
 
-def test_markup_stays_text(scripted):
-    page, peer = scripted
-    peer.reply = lambda _: answer(MARKUP)
-    assert ask(page, HOUSE)[0] == MARKUP
-    (box,) = (c for c in page.config["components"] if c["props"].get("elem_id") == "answer")
-    assert box["type"] == "textbox"
+def test_stop_hangs_up_and_retry_asks_again_with_new_options(visitor, peer):
+    has_hung_up = threading.Event()
+    peer.reply = lambda _: endless(has_hung_up)
+    visitor.press("What colour is the triangle?")
+    expect(visitor.answer).to_contain_text("on on")
+    visitor.press("Stop")
+    assert has_hung_up.wait(30)
+    visitor.wait()
+    expect(visitor.turns).to_contain_text("stopped")
 
-    peer.reply = lambda _: [piece("Half"), event({"error": {"message": MARKUP}}), DONE]
-    text, status = ask(page, HOUSE)
-    assert text == "Half"
-    assert "&lt;img" in status
-    assert "<img" not in status
-
-
-def test_it_starts_a_server_and_ctrl_c_ends_both(checkpoint, tmp_path):
-    flags = ["--model", checkpoint("llava"), "--device=cpu", "--no-standby"]
-    with demo(tmp_path, *flags) as (page, process):
-        assert "tokens in" in ask(page, HOUSE)[1]
-        family = psutil.Process(process.pid).children(recursive=True)
-        process.send_signal(signal.SIGINT)
-        assert process.wait(60) == 130
-        assert family
-        assert not survivors(family)
-        assert "Traceback" not in process.stderr.read()
+    peer.reply = lambda _: answer("Green")
+    visitor.page.get_by_label("Adapter").click()
+    visitor.page.get_by_role("option", name="maps").click()
+    visitor.press("Sampling")
+    visitor.page.get_by_label("number input for Temperature").fill("0.5")
+    visitor.press("Retry")
+    expect(visitor.answer).to_have_text("Green")
+    first, second = peer.bodies
+    assert images_in(first["messages"][0]) == [SHAPES.read_bytes()]
+    assert first["model"] == "base<b>"
+    assert second == first | {"model": "maps", "temperature": 0.5}
 
 
-def test_start_up_mistakes_get_one_clear_line(peer, closed_url, monkeypatch):
-    assert "already in use" in refusal("demo", "--port", peer.server_port, "--url", peer.url)
-    assert "cannot connect" in refusal("demo", "--port=0", "--url", closed_url)
-    monkeypatch.setitem(sys.modules, "gradio", None)
-    assert "[demo] extra" in refusal("demo", "--port=0", "--url", closed_url)
+def test_pictures_are_dropped_pasted_and_photographed(visitor, peer):
+    visitor.hand_over("drop", HOUSE)
+    expect(visitor.attached).to_have_count(1)
+    visitor.hand_over("paste", SHAPES)
+    expect(visitor.attached).to_have_count(2)
+    visitor.press("Take a photo")
+    visitor.press("Click to Access Webcam")
+    visitor.page.wait_for_function("document.querySelector('#camera video')?.currentTime > 0.2")
+    visitor.press("capture photo")
+    expect(visitor.attached).to_have_count(3)
+    visitor.press("Take a photo")
+    visitor.ask("")
+    dropped, pasted, photographed = images_in(peer.bodies[0]["messages"][0])
+    assert (dropped, pasted) == (HOUSE.read_bytes(), SHAPES.read_bytes())
+    assert photographed.startswith((b"\x89PNG", b"\xff\xd8"))
+
+
+def test_nobodys_text_becomes_markup(visitor, peer):
+    peer.reply = lambda _: [piece(MARKUP), event({"error": {"message": MARKUP}}), DONE]
+    file = {"name": "a\" class='injected' #%.png", "mimeType": "image/png", "buffer": b"x"}
+    visitor.ask(MARKUP, file)
+    for shown in visitor.turns.locator(".question"), visitor.answer, visitor.failure:
+        expect(shown).to_contain_text(MARKUP)
+    expect(visitor.page.locator(".injected, article a, .answer img")).to_have_count(0)
+    expect(visitor.page.locator("#header")).to_contain_text("base<b>")
+
+
+def test_a_file_that_was_not_uploaded_is_not_read(scripted, peer):
+    with httpx.Client(base_url=scripted[1], trust_env=False, timeout=60) as http:
+        config = http.get("/config").json()
+        assert config["analytics_enabled"] is False
+        (ask,) = (each["id"] for each in config["dependencies"] if each["api_name"] == "_ask")
+        file = {"path": str(HOUSE), "meta": {"_type": "gradio.FileData"}}
+        data = [None, {"text": "What?", "files": [file]}, "maps", "low", 8, 0, 1]
+        session = {"session_hash": "other"}
+        http.post("/gradio_api/queue/join", json={"data": data, "fn_index": ask} | session)
+        assert "upload" in http.get("/gradio_api/queue/data", params=session).text
+    assert not peer.bodies
+
+
+def test_each_tab_has_its_own_chat_and_closing_it_hangs_up(browser, scripted, visitor, peer):
+    visitor.ask("A secret")
+    has_hung_up = threading.Event()
+    peer.reply = lambda _: endless(has_hung_up)
+    other = Visitor(browser, scripted[1])
+    other.send("Go on")
+    expect(other.answer).to_contain_text("on on")
+    assert len(peer.bodies[-1]["messages"]) == 1
+    other.page.close()
+    assert has_hung_up.wait(30)

@@ -1,0 +1,94 @@
+"""Fills in a turn from the server's stream. Nothing here knows Gradio."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from mmserve.client import CallFailed, Client, Usage, chat_body, data_url, user_turn
+from mmserve.demo.chat import Options, Picture, Turn
+
+
+@dataclass(frozen=True)
+class Backend:
+    url: str
+    api_key: str | None
+    model: str
+    device: str | None
+
+    @classmethod
+    async def at(cls, url: str, api_key: str | None) -> Self:
+        async with Client(url, api_key) as client:
+            return cls(url, api_key, await client.model(), await client.device())
+
+    async def adapters(self) -> list[str]:
+        """Those loaded now. A server that is away has none, and the next question says why."""
+        try:
+            async with Client(self.url, self.api_key) as client:
+                return [name for name in await client.models() if name != self.model]
+        except CallFailed:
+            return []
+
+    async def answer(self, turn: Turn, earlier: Sequence[Turn], options: Options) -> None:
+        """However this ends, the turn says so."""
+        turns = [*(each for each in earlier if each.is_answered), turn]
+        pictures = [picture for each in turns for picture in each.pictures]
+        try:
+            messages = await asyncio.to_thread(_messages, turns, options.detail)
+            async with Client(self.url, self.api_key) as client:
+                if pictures:
+                    regions = await client.image_regions(messages)
+                    turn.seen = list(zip(pictures, regions, strict=False))
+                await _stream(client, messages, options, turn)
+        except CallFailed as error:
+            names = [[picture.file.name for picture in each.pictures] for each in turns]
+            turn.failure = error.naming(*(message for own in names for message in (own, [])))
+        except asyncio.CancelledError:
+            turn.facts = ["stopped"]
+            raise
+
+
+def _messages(turns: Sequence[Turn], detail: str) -> list[dict[str, Any]]:
+    messages = []
+    for turn in turns:
+        messages.append(user_turn(list(map(_read, turn.pictures)), turn.question, detail))
+        messages.append({"role": "assistant", "content": turn.answer})
+    return messages[:-1]
+
+
+def _read(picture: Picture) -> str:
+    name = picture.file.name
+    try:
+        return data_url(picture.file.read_bytes(), name)
+    except OSError:
+        raise CallFailed(f"{name} is no longer kept. Add it to a new chat.") from None
+
+
+async def _stream(
+    client: Client, messages: list[dict[str, Any]], options: Options, turn: Turn
+) -> None:
+    model, _, max_tokens, temperature, top_p = options
+    body = chat_body(model, messages, max_tokens=max_tokens, temperature=temperature, top_p=top_p)
+    start, arrivals, usage, is_cut_short = time.perf_counter(), [], None, False
+    async for delta in client.chat(body):
+        usage = delta.usage or usage
+        is_cut_short |= delta.finish_reason == "length"
+        if delta.text:
+            arrivals.append(time.perf_counter() - start)
+            turn.answer = (turn.answer + delta.text).lstrip()
+    turn.facts = _facts(usage, arrivals, is_cut_short)
+
+
+def _facts(usage: Usage | None, arrivals: list[float], is_cut_short: bool) -> list[str]:
+    facts = []
+    if usage:
+        facts.append(f"{usage.prompt_tokens:,} tokens in, {usage.completion_tokens:,} out")
+    if arrivals:
+        facts.append(f"first after {arrivals[0]:.2f} s")
+    if usage and len(arrivals) > 1:
+        speed = (usage.completion_tokens - 1) / (arrivals[-1] - arrivals[0])
+        facts.append(f"{speed:,.1f} tokens/s")
+    if is_cut_short:
+        facts.append("cut short at the limit")
+    return facts
