@@ -24,6 +24,10 @@ class Settings(Struct, frozen=True, kw_only=True):
         Literal["auto", "safetensors", "dummy"], _flag("dummy draws random weights")
     ] = "auto"
     chat_template: Annotated[str, _flag("a Jinja file to use instead of the model's")] | None = None
+    tool_call_parser: Annotated[
+        Literal["auto", "hermes", "qwen", "qwen25"],
+        _flag("auto goes by the chat template; the others say that the model writes <tool_call>"),
+    ] = "auto"
     served_model_name: Annotated[str, _flag("the name in /v1/models and in replies")] | None = None
     weight_version: Annotated[str, _flag("a label that /generate repeats")] = "default"
     device: Annotated[

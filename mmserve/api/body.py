@@ -145,8 +145,8 @@ def _path(data: Any, error: Any) -> Path:
         step = steps.pop(0)
         if isinstance(data, list) and isinstance(step, int):
             data = data[step]
-            if isinstance(data, dict) and steps[:1] == [data.get("type")]:
-                del steps[0]  # a tag, which a field may be named after
+            if isinstance(data, dict) and steps[:2] == [data.get("type")] * 2:
+                del steps[0]  # a tag, and then a field that is named after it
         elif isinstance(data, dict) and (
             step in data or (not steps and error["type"] == "missing")
         ):

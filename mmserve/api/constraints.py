@@ -7,7 +7,7 @@ from pydantic import ConfigDict, Field
 from mmserve.api import wire
 from mmserve.errors import InvalidRequest
 from mmserve.intake.draft import Constraint, ListOf, Schema
-from mmserve.intake.grammar_process import GrammarKind
+from mmserve.intake.grammar_kinds import GrammarKind
 from mmserve.intake.grammars import Grammar
 
 _ANY_OBJECT = {"type": "object"}
@@ -21,15 +21,32 @@ class NamedSchema(Schema):
 
 
 class ResponseFormat(Schema):
-    type: Literal["text", "json_object", "json_schema"]
+    type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: NamedSchema | None = None
+    structures: ListOf[dict[str, Any]] | None = None
+    triggers: ListOf[str] | None = None
+    at_least_one: Literal[False] = False
 
     def option(self, field: str) -> Option:
+        if self.type == "structural_tag":
+            if not self.structures:
+                raise InvalidRequest(f"{field}.structures", "is required")
+            return field, self.type, {"structures": self.structures, "triggers": self.triggers}
         if self.type != "json_schema":
             return field, "json_schema", _ANY_OBJECT if self.type == "json_object" else None
         if not self.json_schema:
             raise InvalidRequest(f"{field}.json_schema", "is required")
         return f"{field}.json_schema.schema", "json_schema", self.json_schema.schema_
+
+
+class TextFormat(NamedSchema):
+    """That of responses."""
+
+    type: Literal["text", "json_object", "json_schema"]
+
+    def option(self, field: str) -> Option:
+        schemas = {"text": None, "json_object": _ANY_OBJECT, "json_schema": self.schema_}
+        return field, "json_schema", schemas[self.type]
 
 
 class GrammarFields(Schema):
@@ -56,6 +73,9 @@ class StructuredOutputs(Schema):
     regex: str | None = None
     choice: ListOf[str] | None = None
     grammar: str | None = None
+    json_object: bool = False
+    structural_tag: str | None = None
+    disable_any_whitespace: bool = True  # there never is any
 
     def options(self, field: str) -> list[Option]:
         return [
@@ -63,16 +83,46 @@ class StructuredOutputs(Schema):
             (f"{field}.regex", "regex", self.regex),
             (f"{field}.choice", "choice", self.choice),
             (f"{field}.grammar", "ebnf", self.grammar),
+            (f"{field}.json_object", "json_schema", _ANY_OBJECT if self.json_object else None),
+            (f"{field}.structural_tag", "structural_tag", self.structural_tag),
         ]
 
 
-def one_constraint(options: list[Option]) -> Constraint | None:
+class FormatFields(GrammarFields):
+    """What SGLang and vLLM, old and new, add to OpenAI's routes."""
+
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: str | dict[str, Any] | None = None
+    guided_regex: str | None = None
+    guided_choice: ListOf[str] | None = None
+    guided_grammar: str | None = None
+    structural_tag: str | None = None
+
+    def formats(self, own: Option) -> list[Option]:
+        """These, after the route's own."""
+        return [
+            own,
+            *self.structured_outputs.options("structured_outputs"),
+            *self.grammar_options(),
+            ("guided_json", "json_schema", self.guided_json),
+            ("guided_regex", "regex", self.guided_regex),
+            ("guided_choice", "choice", self.guided_choice),
+            ("guided_grammar", "ebnf", self.guided_grammar),
+            ("structural_tag", "structural_tag", self.structural_tag),
+        ]
+
+
+def one_option(options: list[Option]) -> Option | None:
     given = [option for option in options if option[2] not in (None, "")]
     if len(given) > 1:
         raise InvalidRequest(given[1][0], f"cannot be used together with {given[0][0]}")
-    if not given:
+    return given[0] if given else None
+
+
+def one_constraint(options: list[Option]) -> Constraint | None:
+    if not (option := one_option(options)):
         return None
-    field, kind, value = given[0]
+    field, kind, value = option
     return Constraint(
         field, Grammar(kind, value.encode() if isinstance(value, str) else wire.encode(value))
     )

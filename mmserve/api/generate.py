@@ -4,16 +4,18 @@ import time
 import uuid
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import ConfigDict, Field
 
 from mmserve.api import wire
 from mmserve.api.body import refuse_unsupported, validate
 from mmserve.api.constraints import GrammarFields, one_constraint
+from mmserve.api.options import UNSUPPORTED_EVERYWHERE, RequestName, joint_salt
 from mmserve.errors import InvalidRequest, OverLimit
 from mmserve.intake.draft import (
     CacheSalt,
+    Constraint,
     Count,
     DetailName,
     Draft,
@@ -34,22 +36,15 @@ from mmserve.supervisor.journal import Generation
 
 DEFAULT_MAX_NEW_TOKENS = 128
 _UNSUPPORTED = (
-    *(
-        "input_embeds",
-        "video_data",
-        "audio_data",
-        "token_ids_logprob",
-    ),
-    *("extra_key", "return_hidden_states", "session_params", "custom_logit_processor"),
-    "return_prompt_token_ids",
+    *UNSUPPORTED_EVERYWHERE,
+    *("input_embeds", "positional_embed_overrides", "bidir_prefix_len", "video_data"),
+    *("audio_data", "image_max_dynamic_patch", "token_ids_logprob", "token_ids_logprob_rows"),
+    *("return_entropy", "return_flat_raw_top_logprobs", "return_flat_raw_output_top_logprobs"),
+    "max_thinking_tokens",
 )
-_UNSUPPORTED_SAMPLING = (
-    *("structural_tag", "stop_regex", "custom_params", "choice"),
-    *("beam_width", "use_remaining_context", "watermark"),
-)
+_UNSUPPORTED_SAMPLING = ("stop_regex", "custom_params", "watermark")
 
 T = TypeVar("T")
-Name = Annotated[str, Field(min_length=1, max_length=256)]
 Position = Annotated[int, Field(ge=-1, lt=2**31)]
 
 
@@ -60,9 +55,22 @@ class SamplingParams(SamplingFields, GrammarFields):
     min_new_tokens: Count = 0
     sampling_seed: Seed | None = None
     no_stop_trim: bool = False
+    use_remaining_context: bool = False
+    choice: ListOf[str] | None = None
+    structural_tag: str | dict[str, Any] | None = None
+    beam_width: Literal[1] = 1
     # Neither changes an answer.
     spaces_between_special_tokens: bool = True
     stream_interval: Count = 1
+
+    def constraint(self, prefix: str) -> Constraint | None:
+        return one_constraint(
+            [
+                *self.grammar_options(prefix),
+                (f"{prefix}choice", "choice", self.choice or None),
+                (f"{prefix}structural_tag", "structural_tag", self.structural_tag),
+            ]
+        )
 
 
 class ImageObject(Schema):
@@ -81,9 +89,11 @@ class GenerateRequest(Schema):
     image_data: ImageItem | ListOf[ImageItem | ListOf[ImageItem]] = None
     sampling_params: SamplingParams | ListOf[SamplingParams] = SamplingParams()
     stream: bool = False
-    rid: Name | ListOf[Name] | None = None
+    rid: RequestName | ListOf[RequestName] | None = None
     lora_path: str | ListOf[str | None] | None = None
     cache_salt: CacheSalt | ListOf[CacheSalt | None] | None = None
+    extra_key: CacheSalt | ListOf[CacheSalt | None] | None = None
+    return_prompt_token_ids: bool = False
     return_logprob: bool | ListOf[bool] = False
     logprob_start_len: Position | ListOf[Position] = -1
     top_logprobs_num: TopLogprobCount | ListOf[TopLogprobCount] = 0
@@ -94,6 +104,7 @@ class Generate:
     def __init__(self, service: Service, data: dict[str, Any]) -> None:
         self._tokenizer, self._started = service.checkpoint.tokenizer, time.monotonic()
         self._weight_version = service.settings.weight_version
+        self._prompts = service.checkpoint.prompts
         _refuse_long_lists(data, service.settings)
         _refuse_unsupported(data)
         self._body = body = validate(GenerateRequest, data)
@@ -107,7 +118,8 @@ class Generate:
         self._starts = self._per_row("logprob_start_len", body.logprob_start_len)
         self._top_counts = self._per_row("top_logprobs_num", body.top_logprobs_num)
         self._adapters = self._per_row("lora_path", body.lora_path)
-        self._salts = self._per_row("cache_salt", body.cache_salt)
+        salts = self._per_row("cache_salt", body.cache_salt)
+        self._salts = list(map(joint_salt, salts, self._per_row("extra_key", body.extra_key)))
         rows = zip(prompts, self._names(), self._images(), strict=True)
         self.drafts = [self._draft(index, *row) for index, row in enumerate(rows)]
         self.stream = body.stream
@@ -172,11 +184,11 @@ class Generate:
             prompt=prompt,
             images=images,
             adapter=self._adapters[row] or None,
-            constraint=one_constraint(params.grammar_options(prefix)),
+            constraint=params.constraint(prefix),
             cache_salt=self._salts[row],
             sampling=params,
             max_tokens=params.max_new_tokens,
-            default_max_tokens=DEFAULT_MAX_NEW_TOKENS,
+            default_max_tokens=None if params.use_remaining_context else DEFAULT_MAX_NEW_TOKENS,
             min_tokens=params.min_new_tokens,
             seed=params.sampling_seed,
             keep_stop=params.no_stop_trim,
@@ -205,7 +217,10 @@ class Generate:
         text, ids = generation.text, generation.tokens.tolist()
         if self._wants_logprobs[row]:
             meta |= await self._logprobs(generation, self._starts[row])
-        return {"text": text, "output_ids": ids, "meta_info": meta}
+        result = {"text": text, "output_ids": ids, "meta_info": meta}
+        if self._body.return_prompt_token_ids and meta["finish_reason"]:
+            result["prompt_token_ids"] = self._prompts.visible_ids(generation.prompt)
+        return result
 
     async def _logprobs(self, generation: Generation, start: int) -> dict[str, Any]:
         prompt, scores, count = generation.prompt, generation.scores, len(generation.tokens)

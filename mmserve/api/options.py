@@ -1,10 +1,12 @@
 """What OpenAI's routes read in the same way."""
 
-from typing import Any, Literal, TypeVar
+import uuid
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
 from mmserve.api.body import refuse_unsupported, validate
+from mmserve.api.constraints import FormatFields, Option, ResponseFormat
 from mmserve.errors import InvalidRequest
 from mmserve.intake.draft import (
     CacheSalt,
@@ -19,20 +21,26 @@ from mmserve.intake.draft import (
 from mmserve.service import Service
 
 _MAX_PARTS = 32768
-GRAMMAR_FIELDS = ("structured_outputs", "json_schema", "regex", "ebnf")
+_PART_LISTS = ("content", "tool_calls", "output")
+UNSUPPORTED_EVERYWHERE = (
+    *("custom_logit_processor", "session_params", "watermark", "return_hidden_states"),
+    *("return_routed_experts", "return_sampling_mask", "mm_processor_kwargs", "images_config"),
+    *("max_dynamic_patch", "min_dynamic_patch"),
+)
 _UNSUPPORTED = (
-    *("tools", "functions", "guided_json", "guided_regex", "guided_choice", "guided_grammar"),
-    *("structural_tag", "stop_regex"),
-    *("bad_words", "allowed_token_ids", "logits_processors", "custom_logit_processor"),
-    *("use_beam_search", "truncate_prompt_tokens", "mm_processor_kwargs"),
+    *UNSUPPORTED_EVERYWHERE,
+    *("functions", "stop_regex", "bad_words", "allowed_token_ids", "logits_processors"),
+    *("custom_params", "vllm_xargs", "use_beam_search", "truncate_prompt_tokens", "input_ids"),
+    *("logprob_token_ids", "return_tokens_as_token_ids", "repetition_detection"),
+    "thinking_token_budget",
 )
 
 
 def _few_parts(messages: Any) -> Any:
     """Counted first, since a million would take seconds to validate."""
     if isinstance(messages, list):
-        contents = (each.get("content") for each in messages if isinstance(each, dict))
-        parts = sum(len(content) for content in contents if isinstance(content, list))
+        held = (m.get(key) for m in messages if isinstance(m, dict) for key in _PART_LISTS)
+        parts = sum(len(each) for each in held if isinstance(each, list))
         if len(messages) + parts > _MAX_PARTS:
             raise ValueError(f"has over {_MAX_PARTS} messages and parts")
     return messages
@@ -40,6 +48,7 @@ def _few_parts(messages: Any) -> Any:
 
 FEW_PARTS = BeforeValidator(_few_parts)
 Role = Literal["system", "developer", "user", "assistant"]
+RequestName = Annotated[str, Field(min_length=1, max_length=256)]
 
 
 class StreamOptions(Schema):
@@ -47,31 +56,39 @@ class StreamOptions(Schema):
     continuous_usage_stats: bool = False
 
 
-class PlainFormat(Schema):
-    type: Literal["text"]
+class CoreOptions(SamplingFields):
+    """Those that the Python API shares."""
 
-
-class Options(SamplingFields):
-    model: str | None = None
-    lora_path: str | None = None
     cache_salt: CacheSalt | None = None
     min_tokens: Count = 0
     seed: Seed | None = None
+
+    def core_draft(self, **particular: Any) -> Draft:
+        seed = None if self.seed == -1 else self.seed
+        shared: dict[str, Any] = {"cache_salt": self.cache_salt, "min_tokens": self.min_tokens}
+        return Draft(sampling=self, seed=seed, **shared | particular)
+
+
+class Options(CoreOptions, FormatFields):
+    model: str | None = None
+    lora_path: str | None = None
+    rid: RequestName | None = None
+    extra_key: CacheSalt | None = None
     stream: bool = False
     include_stop_str_in_output: bool = False
     no_stop_trim: bool = False
+
+    def name(self, prefix: str) -> str:
+        return self.rid or prefix + uuid.uuid4().hex
 
     def adapter(self, service: Service) -> str | None:
         return self.lora_path or _named_adapter(self.model, service)
 
     def draft(self, adapter: str | None, fields: FieldNames, **particular: Any) -> Draft:
-        return Draft(
+        return self.core_draft(
             fields=fields._replace(adapter="lora_path" if self.lora_path else "model"),
             adapter=adapter,
-            cache_salt=self.cache_salt,
-            sampling=self,
-            min_tokens=self.min_tokens,
-            seed=None if self.seed == -1 else self.seed,
+            cache_salt=joint_salt(self.cache_salt, self.extra_key),
             keep_stop=self.include_stop_str_in_output or self.no_stop_trim,
             **particular,
         )
@@ -80,9 +97,13 @@ class Options(SamplingFields):
 class ChoiceOptions(Options):
     """Those of the two routes whose replies have `choices`."""
 
+    response_format: ResponseFormat = ResponseFormat(type="text")
     stream_options: StreamOptions = StreamOptions()
     prompt_logprobs: TopLogprobCount | None = None
     return_token_ids: bool = False
+
+    def all_formats(self) -> list[Option]:
+        return self.formats(self.response_format.option("response_format"))
 
     def scoring(self, top_logprobs: int, wants_scores: bool = False) -> dict[str, Any]:
         """A draft's fields. The engine has one count of alternatives for prompt and answer."""
@@ -105,7 +126,12 @@ def read_options(
     return validate(schema, service.checkpoint.suggested_sampling | given)
 
 
-def template_role(role: Role) -> str:
+def joint_salt(cache_salt: str | None, extra_key: str | None) -> str | None:
+    """SGLang's two names for parting the caches."""
+    return repr((cache_salt or "", extra_key)) if extra_key else cache_salt
+
+
+def template_role(role: str) -> str:
     return "system" if role == "developer" else role
 
 

@@ -1,22 +1,14 @@
 """OpenAI's `/v1/responses`, without state: each call brings its whole conversation."""
 
 import time
-import uuid
-from itertools import count
 from typing import Annotated, Any, Literal, NoReturn
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Discriminator, Field, Tag
 
-from mmserve.api import choices, wire
-from mmserve.api.options import (
-    FEW_PARTS,
-    GRAMMAR_FIELDS,
-    Options,
-    PlainFormat,
-    Role,
-    read_options,
-    template_role,
-)
+from mmserve.api.constraints import TextFormat
+from mmserve.api.options import FEW_PARTS, Options, Role, read_options, template_role
+from mmserve.api.response_output import ResponseOutput
+from mmserve.api.tools import Arguments, ResponseTools, Toolbox
 from mmserve.errors import InvalidRequest
 from mmserve.intake.draft import (
     Chat,
@@ -25,6 +17,7 @@ from mmserve.intake.draft import (
     FieldNames,
     ImageInput,
     ListOf,
+    PastCall,
     Schema,
     TopLogprobCount,
     Turn,
@@ -40,13 +33,14 @@ _STATEFUL = (
     *("store", "previous_response_id", "conversation", "background", "prompt"),
     "context_management",
 )
-_UNSUPPORTED = ("moderation", "chat_template_kwargs", "response_format", *GRAMMAR_FIELDS)
+_UNSUPPORTED = ("moderation", "chat_template_kwargs", "response_format")
 _REPEATED = (
     *("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "temperature"),
-    *("tool_choice", "top_logprobs", "top_p", "truncation"),
+    *("top_logprobs", "top_p", "truncation"),
 )
+_AS_WRITTEN = {"text": {"format": {"type": "text"}}, "tools": [], "tool_choice": "auto"}
+_CALL_ITEMS = ("function_call", "function_call_output")
 _LOGPROBS = "message.output_text.logprobs"
-_STATUS = {"stop": "completed", "length": "incomplete", "abort": "cancelled"}
 _FIELDS = FieldNames("input", "input", "max_output_tokens", "min_tokens")
 
 
@@ -54,8 +48,18 @@ def _refuse_stored(_: Any) -> NoReturn:
     raise ValueError(NO_STATE)
 
 
-def _refuse_reference(kind: Any) -> Any:
-    return _refuse_stored(kind) if kind == "item_reference" else kind
+def _refuse_other_items(kind: Any) -> Any:
+    if kind == "item_reference":
+        _refuse_stored(kind)
+    if kind != "message":
+        raise ValueError("should be 'message', 'function_call' or 'function_call_output'")
+    return kind
+
+
+def _item_tag(item: Any) -> Any:
+    """A message needs no type."""
+    kind = item.get("type") if isinstance(item, dict) else None
+    return kind if kind in _CALL_ITEMS else "message"
 
 
 class InputText(Schema):
@@ -70,19 +74,43 @@ class InputImage(Schema):
     detail: DetailName = "auto"
 
 
+Content = str | ListOf[Annotated[InputText | InputImage, Field(discriminator="type")]]
+
+
 class InputMessage(Schema):
-    type: Annotated[Literal["message"], BeforeValidator(_refuse_reference)] = "message"
+    type: Annotated[Literal["message"], BeforeValidator(_refuse_other_items)] = "message"
     role: Role
-    content: str | ListOf[Annotated[InputText | InputImage, Field(discriminator="type")]]
+    content: Content
+
+
+class FunctionCall(Schema):
+    type: Literal["function_call"]
+    call_id: str
+    name: str
+    arguments: Arguments
+
+
+class FunctionCallOutput(Schema):
+    type: Literal["function_call_output"]
+    call_id: str
+    output: Content
+
+
+Item = Annotated[
+    Annotated[InputMessage, Tag("message")]
+    | Annotated[FunctionCall, Tag("function_call")]
+    | Annotated[FunctionCallOutput, Tag("function_call_output")],
+    Discriminator(_item_tag),
+]
 
 
 class TextOptions(Schema):
-    format: PlainFormat | None = None
+    format: TextFormat = TextFormat(type="text")
 
 
-class ResponseRequest(Options):
+class ResponseRequest(Options, ResponseTools):
     input: Annotated[
-        Annotated[str, Field(min_length=1)] | Annotated[ListOf[InputMessage], Field(min_length=1)],
+        Annotated[str, Field(min_length=1)] | Annotated[ListOf[Item], Field(min_length=1)],
         FEW_PARTS,
     ]
     instructions: str | None = None
@@ -92,8 +120,6 @@ class ResponseRequest(Options):
     top_logprobs: TopLogprobCount = 0
     metadata: Annotated[dict[str, str], few_keys(64)] = Field({})
     text: TextOptions = TextOptions()
-    tool_choice: Literal["none", "auto"] = "auto"
-    parallel_tool_calls: bool = True
     truncation: Literal["disabled"] = "disabled"
 
 
@@ -104,136 +130,80 @@ class Responses:
         for name in _STATEFUL:
             if data.get(name):
                 raise InvalidRequest(name, NO_STATE)
-        self._body = body = read_options(ResponseRequest, service, data, _UNSUPPORTED)
-        self._tokenizer, adapter = service.checkpoint.tokenizer, body.adapter(service)
-        name, self._item_id = f"resp_{uuid.uuid4().hex}", f"msg_{uuid.uuid4().hex}"
-        self._header: dict[str, Any] = {
-            "id": name,
-            "object": "response",
-            "created_at": int(time.time()),
-            "model": adapter or service.settings.model_name,
-            "error": None,
-            "store": False,
-            "text": {"format": {"type": "text"}},
-            "tools": [],
-            **{key: getattr(body, key) for key in _REPEATED},
-        }
-        chat, images = _conversation(body)
+        body = read_options(ResponseRequest, service, data, _UNSUPPORTED)
+        name, adapter, tools = body.name("resp_"), body.adapter(service), body.toolbox()
+        formats = body.formats(body.text.format.option("text.format"))
+        constraint, calls = tools.constrain(formats, service.checkpoint.knows_tools)
+        wants_logprobs = _LOGPROBS in body.include or body.top_logprobs > 0
+        if wants_logprobs and calls:
+            field = "top_logprobs" if body.top_logprobs else "include"
+            raise InvalidRequest(field, "a function call has no place for logprobs; use chat")
+        chat, images = _conversation(body, tools)
         draft = body.draft(
             adapter,
             _FIELDS,
             name=name,
             prompt=chat,
             images=images,
+            constraint=constraint,
+            calls=calls,
             max_tokens=body.max_output_tokens,
             top_logprobs=body.top_logprobs,
         )
         self.drafts, self.stream = [draft], body.stream
-        body.input = []  # it holds the images as base64
-        self._wants_logprobs = _LOGPROBS in body.include or body.top_logprobs > 0
-        self._place = {"item_id": self._item_id, "output_index": 0, "content_index": 0}
-        self._numbers = count()
-        self._characters = self._tokens = 0  # sent so far
+        header = {
+            "id": name,
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": adapter or service.settings.model_name,
+            "error": None,
+            "store": False,
+            **{key: data.get(key) or default for key, default in _AS_WRITTEN.items()},
+            **{key: getattr(body, key) for key in _REPEATED},
+        }
+        alternatives = body.top_logprobs if wants_logprobs else None
+        self._output = ResponseOutput(
+            header, service.checkpoint.tokenizer, alternatives, body.stream
+        )
 
     async def reply(self, generations: list[Generation]) -> Any:
         (generation,) = generations
-        return self._response(generation, self._item(generation, await self._part(generation)))
+        await self._output.advance(generation)
+        return self._output.response(generation)
 
     async def events(self, generation: Generation) -> bytes:
-        text, is_last = generation.text[self._characters :], generation.finish is not None
-        if not text and not is_last:
-            return b""
-        events = b"" if self._characters else self._opening_events()
-        first_token, self._tokens = self._tokens, len(generation.tokens)
-        self._characters += len(text)
-        if text or self._wants_logprobs:
-            logprobs = await self._logprobs(generation, first_token)
-            events += self._event("output_text.delta", **self._place, delta=text, logprobs=logprobs)
-        return events + await self._final_events(generation) if is_last else events
+        return await self._output.advance(generation)
 
     def closing_events(self, generations: list[Generation]) -> bytes:
         return b""
 
-    def _opening_events(self) -> bytes:
-        state: dict[str, Any] = {"status": "in_progress", "output": [], "usage": None}
-        response = self._header | state
-        item = self._message("in_progress", [])
-        return (
-            self._event("created", response=response)
-            + self._event("in_progress", response=response)
-            + self._event("output_item.added", output_index=0, item=item)
-            + self._event("content_part.added", **self._place, part=_text_part("", []))
-        )
 
-    async def _final_events(self, generation: Generation) -> bytes:
-        part = await self._part(generation)
-        item, text, logprobs = self._item(generation, part), part["text"], part["logprobs"]
-        return (
-            self._event("output_text.done", **self._place, text=text, logprobs=logprobs)
-            + self._event("content_part.done", **self._place, part=part)
-            + self._event("output_item.done", output_index=0, item=item)
-            # Also for a cut answer, since the SDK's get_final_response() raises without it.
-            + self._event("completed", response=self._response(generation, item))
-        )
-
-    def _event(self, kind: str, **fields: Any) -> bytes:
-        kind = f"response.{kind}"
-        content = {"type": kind, "sequence_number": next(self._numbers), **fields}
-        return b"event: %b\n%b" % (kind.encode(), wire.event(content))
-
-    async def _logprobs(self, generation: Generation, first_token: int) -> Any:
-        if not self._wants_logprobs:
-            return []
-        positions, top = range(first_token, len(generation.tokens)), self._body.top_logprobs
-        entries = choices.token_logprobs(self._tokenizer, generation, positions, top)
-        return await wire.JsonList().extend(entries)
-
-    async def _part(self, generation: Generation) -> dict[str, Any]:
-        return _text_part(generation.text, await self._logprobs(generation, 0))
-
-    def _item(self, generation: Generation, part: dict[str, Any]) -> dict[str, Any]:
-        is_whole = _status(generation) == "completed"
-        return self._message("completed" if is_whole else "incomplete", [part])
-
-    def _message(self, status: str, content: list[Any]) -> dict[str, Any]:
-        fixed = {"id": self._item_id, "type": "message", "role": "assistant"}
-        return fixed | {"status": status, "content": content}
-
-    def _response(self, generation: Generation, item: dict[str, Any]) -> dict[str, Any]:
-        status, prompt, answer = _status(generation), len(generation.prompt), len(generation.tokens)
-        cache = {"cached_tokens": generation.cached_tokens, "cache_write_tokens": 0}
-        usage = {
-            "input_tokens": prompt,
-            "input_tokens_details": cache,
-            "output_tokens": answer,
-            "output_tokens_details": {"reasoning_tokens": 0},
-            "total_tokens": prompt + answer,
-        }
-        details = {"reason": "max_output_tokens"} if status == "incomplete" else None
-        outcome = {"status": status, "incomplete_details": details}
-        return self._header | outcome | {"output": [item], "usage": usage}
-
-
-def _conversation(body: ResponseRequest) -> tuple[Chat, list[ImageInput]]:
-    turns, images = [Turn("system", [body.instructions])] if body.instructions else [], []
+def _conversation(body: ResponseRequest, tools: Toolbox) -> tuple[Chat, list[ImageInput]]:
+    turns = [Turn("system", [body.instructions])] if body.instructions else []
+    images: list[ImageInput] = []
+    calls: list[PastCall] = []  # those of the last turn, if it is the assistant's
     if isinstance(body.input, str):
-        return Chat([*turns, Turn("user", [body.input])]), []
-    for index, message in enumerate(body.input):
-        content = message.content
-        parts: list[str | None] = [content] if isinstance(content, str) else []
-        for position, part in enumerate([] if isinstance(content, str) else content):
-            parts.append(part.text if isinstance(part, InputText) else None)
-            if isinstance(part, InputImage):
-                field = f"input[{index}].content[{position}].image_url"
-                images.append(ImageInput(field, part.image_url, detail_of(part.detail)))
-        turns.append(Turn(template_role(message.role), parts or [""]))
-    return Chat(turns), images
+        turns.append(Turn("user", [body.input]))
+    for index, item in enumerate([] if isinstance(body.input, str) else body.input):
+        if isinstance(item, FunctionCall):
+            if not turns or turns[-1].role != "assistant":
+                turns.append(Turn("assistant", [""], calls=(calls := [])))
+            calls.append(PastCall(item.call_id, item.name, item.arguments))
+        elif isinstance(item, FunctionCallOutput):
+            parts = _parts(item.output, f"input[{index}].output", images)
+            turns.append(Turn("tool", parts, call_id=item.call_id))
+        else:
+            parts = _parts(item.content, f"input[{index}].content", images)
+            turns.append(Turn(template_role(item.role), parts, calls=(calls := [])))
+    return Chat(turns, tools=tools.definitions), images
 
 
-def _text_part(text: str, logprobs: Any) -> dict[str, Any]:
-    return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
-
-
-def _status(generation: Generation) -> str:
-    assert generation.finish
-    return _STATUS[generation.finish.reason]
+def _parts(content: Content, field: str, images: list[ImageInput]) -> list[str | None]:
+    """Adds its images to the list."""
+    if isinstance(content, str):
+        return [content]
+    for position, part in enumerate(content):
+        if isinstance(part, InputImage):
+            at = f"{field}[{position}].image_url"
+            images.append(ImageInput(at, part.image_url, detail_of(part.detail)))
+    return [part.text if isinstance(part, InputText) else None for part in content] or [""]

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 from fastapi import APIRouter
+from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from mmserve import __version__
@@ -41,8 +42,7 @@ def status_routes(service: Service) -> APIRouter:
         """200 once the engine has generated a real token."""
         return verdict(await _generates(service))
 
-    @router.get("/v1/models")
-    async def models() -> Response:
+    def cards() -> list[dict[str, Any]]:
         model = {
             "id": service.settings.model_name,
             "object": "model",
@@ -55,7 +55,19 @@ def status_routes(service: Service) -> APIRouter:
             model | {"id": adapter.name, "root": adapter.path, "parent": model["id"]}
             for adapter in service.adapters
         ]
-        return wire.json_response({"object": "list", "data": [model, *adapters]})
+        return [model, *adapters]
+
+    @router.get("/v1/models")
+    async def models() -> Response:
+        """The served model, and then its adapters."""
+        return wire.json_response({"object": "list", "data": cards()})
+
+    @router.get("/v1/models/{name:path}", responses={404: {"description": "No such model"}})
+    async def model(name: str) -> Response:
+        for card in cards():
+            if card["id"] == name:
+                return wire.json_response(card)
+        raise HTTPException(404, "Not Found (/v1/models lists the models)")
 
     @router.get("/model_info")
     @router.get("/get_model_info", deprecated=True)

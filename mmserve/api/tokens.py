@@ -21,7 +21,7 @@ from mmserve.intake.quota import Lease
 from mmserve.service import Service
 from mmserve_vision.layout import Layout
 
-_UNSUPPORTED = ("tools", "chat_template", "documents", "mm_processor_kwargs")
+_UNSUPPORTED = ("chat_template", "documents", "mm_processor_kwargs")
 
 
 class TokenizeRequest(Conversation):
@@ -67,7 +67,10 @@ def _read_prompt(data: dict[str, Any]) -> tuple[Draft, TokenizeRequest]:
         raise InvalidRequest("prompt", "give either prompt or messages")
     if body.messages:
         refuse_unsupported(data, ["add_special_tokens"])  # as chat does
-    prompt, images = body.chat(body.messages) if body.messages else (body.prompt or "", [])
+    else:
+        refuse_unsupported(data, ["tools"])
+    tools = body.toolbox()
+    prompt, images = body.chat(body.messages, tools) if body.messages else (body.prompt or "", [])
     field = "messages" if body.messages else "prompt"
     draft = Draft(
         name=f"tokenize-{uuid.uuid4().hex}",

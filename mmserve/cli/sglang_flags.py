@@ -38,7 +38,6 @@ IGNORED_OPTIONS = {
         *("--log-level", "--log-level-http", "--nccl-port", "--additional-ports"),
         "--load-balance-method",
     ],
-    "requests for tools are refused": ["--tool-call-parser"],
 }
 ONLY_VALUES = {
     ("1", _ONE_DEVICE): [

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from mmserve.intake.prompt import PromptBuilder
-from mmserve.intake.template import ChatTemplate, find_template
+from mmserve.intake.template import ChatTemplate, find_template, find_tool_template
 from mmserve.intake.tokenizer import Tokenizer
 from mmserve.models.config import read_spec
 from mmserve.models.hub import fetch, read_json
@@ -26,6 +26,8 @@ class Checkpoint:
     eos_ids: frozenset[int]
     suggested_sampling: dict[str, Any]
     """From generation_config.json, for chat requests that leave these out."""
+    knows_tools: bool
+    """Whether the model can be left to decide if it calls one."""
 
 
 def read_checkpoint(settings: Settings) -> Checkpoint:
@@ -39,7 +41,10 @@ def read_checkpoint(settings: Settings) -> Checkpoint:
     spare_rows = tuple(sorted(set(range(spec.decoder.vocab_size)) - tokenizer.ids))
     spec = msgspec.structs.replace(spec, spare_rows=spare_rows)
     template = ChatTemplate(
-        find_template(settings.chat_template, folder, tokenizer), tokenizer, marker
+        find_template(settings.chat_template, folder, tokenizer),
+        tokenizer,
+        marker,
+        find_tool_template(settings.chat_template, tokenizer),
     )
 
     generation = read_json(folder / "generation_config.json") or read_json(folder / "config.json")
@@ -52,4 +57,5 @@ def read_checkpoint(settings: Settings) -> Checkpoint:
         prompts=PromptBuilder(spec, tokenizer, template),
         eos_ids=frozenset(usable[: MAX_STOP_TOKENS // 2]),
         suggested_sampling={k: generation[k] for k in _SUGGESTED if generation.get(k) is not None},
+        knows_tools=template.has_tools or settings.tool_call_parser != "auto",
     )

@@ -24,7 +24,7 @@ class DecoderPool(Pool):
 
     async def decode(self, data: bytes, request: str) -> tuple[Size, int]:
         """The image's size, and the descriptor of its pixels."""
-        result, descriptors = await self.ask(self._job, data, request)
+        result, descriptors = await self.ask(lambda _: (self._job, data), request)
         if result.refusal:
             raise BadInput(result.refusal)
         return result.size, descriptors[0]

@@ -13,7 +13,7 @@ from mmserve.errors import InvalidRequest, OverLimit
 from mmserve.intake.adapters import Adapters
 from mmserve.intake.draft import Draft, ImageInput, Order, TextRules
 from mmserve.intake.fetcher import Fetcher
-from mmserve.intake.grammars import Grammar, Grammars
+from mmserve.intake.grammars import Grammar, Grammars, Match
 from mmserve.intake.local_files import LocalFiles
 from mmserve.intake.media import MediaReader
 from mmserve.intake.pictures import Picture, Pictures
@@ -98,7 +98,7 @@ class Door:
             )
         if grammar not in masks:
             try:
-                masks[grammar] = await self._grammars.allowed_tokens(grammar, draft.name, None, [])
+                masks[grammar] = await self._grammars.allowed_tokens(Match(grammar, draft.name))
             except BadInput as error:
                 raise InvalidRequest(field, str(error)) from None
         lease.take(size=len(orders) * len(masks[grammar]))
@@ -136,7 +136,8 @@ class Door:
         lease.take(size=draft.sampling.n * _journal_bytes(request, max_tokens))
         pictures = {digest: picture for digest, (picture, _) in zip(digests, loaded, strict=True)}
         lease.callback(pictures.clear)  # or the files would wait for a full garbage collection
-        rules = TextRules(_stops(draft), draft.keep_stop, draft.sampling.skip_special_tokens)
+        skips = draft.sampling.skip_special_tokens
+        rules = TextRules(_stops(draft), draft.keep_stop, skips, draft.calls)
         orders = []
         for choice in range(draft.sampling.n):
             own = msgspec.structs.replace(

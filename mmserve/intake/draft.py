@@ -1,5 +1,6 @@
 """What every endpoint hands to the door, and what comes out of it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import sha256
@@ -100,11 +101,24 @@ class Constraint(NamedTuple):
     grammar: Grammar
 
 
+CallPlace = Literal["after text", "instead of text"]
+
+
+class PastCall(NamedTuple):
+    id: str | None
+    name: str
+    arguments: str
+    """A JSON object."""
+
+
 class Turn(NamedTuple):
     role: str
     parts: list[str | None]
     """Text, or None for the next image."""
     name: str | None = None
+    calls: Sequence[PastCall] = ()
+    call_id: str | None = None
+    """The call that a tool's turn answers."""
 
 
 Variable = bool | int | float | str | None
@@ -116,6 +130,12 @@ class Chat(NamedTuple):
     continue_final_message: bool = False
     variables: tuple[tuple[str, Variable], ...] = ()
     """Further names and values for the template."""
+    tools: Sequence[str] = ()
+    """Each definition as JSON, in the form of OpenAI's chat."""
+
+    @property
+    def uses_tools(self) -> bool:
+        return bool(self.tools) or any(turn.calls or turn.role == "tool" for turn in self.turns)
 
 
 class FieldNames(NamedTuple):
@@ -139,6 +159,8 @@ class Draft:
     images: list[ImageInput] = field(default_factory=list)
     adapter: str | None = None
     constraint: Constraint | None = None
+    calls: CallPlace | None = None
+    """Where the constraint lets the answer hold tool calls."""
     cache_salt: str | None = None
     sampling: SamplingFields
     max_tokens: int | None
@@ -155,6 +177,7 @@ class TextRules(NamedTuple):
     stop: tuple[str, ...] = ()
     keep_stop: bool = False
     skip_special_tokens: bool = True
+    calls: CallPlace | None = None
 
 
 @dataclass

@@ -1,24 +1,19 @@
-"""Works out which tokens a grammar allows next. A job says all, so any process can take any job."""
+"""Works out which tokens a grammar allows next.
+
+A process remembers the answers that it has seen, but any process can take up any answer afresh.
+"""
 
 import os
 import socket
 from collections import OrderedDict
-from typing import Any, Literal
 
 import llguidance
-from msgspec import Struct
+from msgspec import MsgspecError, Struct
 
+from mmserve.intake.grammar_kinds import GrammarKind, find_bad_function, translate
 from mmserve.ipc.channel import Channel, take_file
 
-GrammarKind = Literal["json_schema", "regex", "ebnf", "choice"]
-
 _REMEMBERED_ANSWERS = 512
-# With free whitespace, a model that is unsure can write blanks until it runs out of tokens.
-_JSON_STYLE: Any = {
-    "whitespace_flexible": False,
-    "item_separator": ", ",
-    "key_separator": ": ",
-}
 
 
 class Vocabulary(Struct, tag=True):
@@ -26,64 +21,91 @@ class Vocabulary(Struct, tag=True):
 
     size: int
     eos: int
+    textless: frozenset[int]
+    """The ids that add nothing to an answer's text."""
 
 
 class Job(Struct, tag=True):
-    """Comes with a memfd that holds the grammar."""
+    """Comes with a memfd that holds the grammar, unless this process has seen the answer."""
 
     kind: GrammarKind
     answer: int | None
     """Names the answer, whose matcher is then kept for its next token."""
+    start: int
     tokens: list[int]
+    """The answer's, from `start` on."""
 
 
 class Result(Struct, array_like=True):
     mask: bytes = b""
     """A bit for each token id, in whole little-endian words of 32."""
     refusal: str | None = None
+    has_forgotten: bool = False
+
+
+class _Spelling:
+    """A tokenizer for llguidance, in which a token is text exactly if the client would see it.
+
+    Left to itself, llguidance takes any added token, such as `<think>`, for a special one. Where a
+    grammar demands those characters, it then allows only that token, and refuses it once drawn.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, definition: str, vocabulary: Vocabulary) -> None:
+        self._inner = llguidance.LLTokenizer(definition, vocabulary.size, vocabulary.eos, slices=[])
+        self._textless = vocabulary.textless
+        self.eos_token_id, self.special_token_ids = vocabulary.eos, sorted(vocabulary.textless)
+        self.tokens = [self._inner.decode_bytes([id]) for id in range(vocabulary.size)]
+
+    def __call__(self, text: bytes) -> list[int]:
+        ids = self._inner.tokenize_bytes(text)
+        return ids if self._textless.isdisjoint(ids) else self._inner.greedy_tokenize(text.decode())
 
 
 class _Matchers:
-    def __init__(self, tokenizer: llguidance.LLTokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, definition: str, vocabulary: Vocabulary) -> None:
+        spelling = llguidance.TokenizerWrapper(_Spelling(definition, vocabulary))
+        self._tokenizer = llguidance.LLTokenizer(spelling)
+        self._mask_bytes = 4 * -(-vocabulary.size // 32)
         self._kept: OrderedDict[int | None, tuple[llguidance.LLMatcher, int]] = OrderedDict()
 
-    def allowed_tokens(self, job: Job, grammar: bytes) -> bytes:
-        kept = self._kept.pop(job.answer, None)
-        matcher, consumed = kept or (self._compile(job, grammar), 0)
-        matcher.consume_tokens(job.tokens[consumed:])
+    def work(self, job: Job, grammar: bytes | None) -> Result:
+        matcher, consumed = self._kept.pop(job.answer, (None, 0))
+        if grammar is not None:
+            matcher = self._compile(job.kind, grammar)
+        elif matcher is None or consumed != job.start:
+            return Result(has_forgotten=True)
+        matcher.consume_tokens(job.tokens)
         mask = matcher.compute_bitmask()
         if matcher.is_error():
             raise ValueError(matcher.get_error())
         if job.answer is not None:
-            self._kept[job.answer] = matcher, len(job.tokens)
+            self._kept[job.answer] = matcher, job.start + len(job.tokens)
             if len(self._kept) > _REMEMBERED_ANSWERS:
                 self._kept.popitem(last=False)
-        return mask
+        return Result(mask[: self._mask_bytes].ljust(self._mask_bytes, b"\0"))
 
-    def _compile(self, job: Job, grammar: bytes) -> llguidance.LLMatcher:
-        if job.kind == "json_schema":
-            source = llguidance.LLMatcher.grammar_from_json_schema(grammar.decode(), _JSON_STYLE)
-        else:
-            source = llguidance.grammar_from(job.kind, grammar.decode())
+    def _compile(self, kind: GrammarKind, grammar: bytes) -> llguidance.LLMatcher:
         # Verbose errors would quote the answer so far, and errors are logged.
         limits = llguidance.LLParserLimits(verbose_errors=False)
-        return llguidance.LLMatcher(self._tokenizer, source, log_level=0, limits=limits)
+        source = translate(kind, grammar)
+        matcher = llguidance.LLMatcher(self._tokenizer, source, log_level=0, limits=limits)
+        if kind == "tool_calls" and matcher.is_error():
+            raise ValueError(find_bad_function(grammar) or matcher.get_error())
+        return matcher
 
 
 def main(sock: socket.socket) -> None:
     os.nice(5)
     channel = Channel(sock, Vocabulary | Job)
     vocabulary, (file,) = channel.receive()
-    definition = take_file(file).decode()
-    matchers = _Matchers(llguidance.LLTokenizer(definition, vocabulary.size, vocabulary.eos))
-    mask_bytes = 4 * -(-vocabulary.size // 32)
+    matchers = _Matchers(take_file(file).decode(), vocabulary)
     channel.send(Result())
     while True:
-        job, (file,) = channel.receive()
+        job, files = channel.receive()
         try:
-            mask = matchers.allowed_tokens(job, take_file(file))
-        except ValueError as error:
-            channel.send(Result(refusal=" ".join(str(error).split())[:300]))
-        else:
-            channel.send(Result(mask[:mask_bytes].ljust(mask_bytes, b"\0")))
+            result = matchers.work(job, take_file(files[0]) if files else None)
+        except (ValueError, MsgspecError, RecursionError) as error:
+            result = Result(refusal=" ".join(str(error).split())[:300])
+        channel.send(result)

@@ -2,9 +2,12 @@
 
 import asyncio
 import os
+from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
-from mmserve.intake.grammar_process import GrammarKind, Job, Result, Vocabulary
+from mmserve.intake.grammar_kinds import GrammarKind
+from mmserve.intake.grammar_process import Job, Result, Vocabulary
 from mmserve.intake.pool import BadInput, Pool, Trade
 from mmserve.intake.tokenizer import Tokenizer
 from mmserve.settings import Settings
@@ -13,6 +16,20 @@ from mmserve.settings import Settings
 class Grammar(NamedTuple):
     kind: GrammarKind
     text: bytes
+
+
+class Match:
+    """One answer's way through its grammar. A process is sent only what it has not seen."""
+
+    def __init__(self, grammar: Grammar, request: str, answer: int | None = None) -> None:
+        self._grammar, self._answer, self.request = grammar, answer, request
+        self.seen: dict[int, int] = {}
+        """How many tokens each process has been sent, by its id."""
+
+    def compose(self, tokens: Sequence[int], pid: int) -> tuple[Job, bytes | None]:
+        text = None if pid in self.seen else self._grammar.text
+        start, self.seen[pid] = self.seen.get(pid, 0), len(tokens)
+        return Job(self._grammar.kind, self._answer, start, list(tokens[start:])), text
 
 
 class Grammars:
@@ -29,12 +46,14 @@ class Grammars:
     def pids(self) -> list[int]:
         return self._pool.pids if self._pool else []
 
-    async def allowed_tokens(
-        self, grammar: Grammar, request: str, answer: int | None, tokens: list[int]
-    ) -> bytes:
+    async def allowed_tokens(self, match: Match, tokens: Sequence[int] = ()) -> bytes:
         """Raises BadInput if the fault is the grammar's, and otherwise Unavailable."""
         pool = self._pool or await self._start()
-        result, _ = await pool.ask(Job(grammar.kind, answer, tokens), grammar.text, request)
+        ask = partial(pool.ask, partial(match.compose, tokens), match.request)
+        result, _ = await ask()
+        if result.has_forgotten:
+            match.seen.clear()
+            result, _ = await ask()
         if result.refusal:
             raise BadInput(result.refusal)
         return bytes(result.mask)
@@ -55,6 +74,7 @@ class Grammars:
         if original.eos_token_id is None or original.eos_token_id >= self._vocab_size:
             raise BadInput("the model has no end-of-text token, with which a grammar could end")
         size = max(self._vocab_size, max(self._tokenizer.ids) + 1)
+        texts = self._tokenizer.ids - self._tokenizer.special_ids - {original.eos_token_id}
         return Trade(
             "mmserve.intake.grammar_process",
             Result,
@@ -63,7 +83,7 @@ class Grammars:
             on_crash="the grammar crashed its matcher",
             on_hang=f"the grammar took over {self._seconds:g} s for a token (--grammar-timeout)",
             briefing=(
-                Vocabulary(size, original.eos_token_id),
+                Vocabulary(size, original.eos_token_id, frozenset(range(size)) - texts),
                 original.backend_tokenizer.to_str().encode(),
             ),
         )

@@ -19,6 +19,9 @@ from mmserve.ipc.child import Child, describe_exit
 _START_SECONDS = 60
 _INLINE_BYTES = 1 << 19
 
+Compose = Callable[[int], tuple[Struct, bytes | None]]
+"""Gives the job, and any data that goes with it, for the process of this id."""
+
 log = logging.getLogger(__name__)
 
 
@@ -48,10 +51,10 @@ class _Process(Child):
         super().__init__(trade.module, trade.result)
         self._trade, self._has_started = trade, False
 
-    async def ask(self, job: Struct, data: bytes) -> Received:
+    async def ask(self, compose: Compose) -> Received:
         if not self._has_started:
             await self._await_start()
-        await self._send(job, data)
+        await self._send(*compose(self.pid))
         try:
             async with asyncio.timeout(self._trade.seconds):
                 return await self.channel.receive()
@@ -62,7 +65,10 @@ class _Process(Child):
             status = describe_exit(await self.end())
             raise _Crashed(f"{self._trade.on_crash} with {status}") from None
 
-    async def _send(self, record: Struct, data: bytes) -> None:
+    async def _send(self, record: Struct, data: bytes | None) -> None:
+        if data is None:
+            self.channel.send(record)
+            return
         # In a memfd: through the socket, a photo would take a dozen turns of a busy event loop.
         is_small = len(data) <= _INLINE_BYTES
         with _in_memory(data) if is_small else await asyncio.to_thread(_in_memory, data) as file:
@@ -100,11 +106,11 @@ class Pool:
         self._replace_dead()
         return sorted(process.pid for process in (*self._idle, *self._busy))
 
-    async def ask(self, job: Struct, data: bytes, request: str) -> Received:
+    async def ask(self, compose: Compose, request: str) -> Received:
         """Raises BadInput if the fault is the data's, and otherwise Unavailable."""
         await self._vacancies.acquire()
         # Once begun, a job runs to its end: its process cannot take another before then.
-        task = asyncio.create_task(self._run(job, data, request))
+        task = asyncio.create_task(self._run(compose, request))
         self._jobs.add(task)
         task.add_done_callback(self._jobs.discard)
         task.add_done_callback(lambda _: self._vacancies.release())
@@ -119,14 +125,14 @@ class Pool:
         await asyncio.gather(*(process.end() for process in (*self._idle, *self._busy)))
         await asyncio.gather(*self._jobs, return_exceptions=True)
 
-    async def _run(self, job: Struct, data: bytes, request: str) -> Received:
+    async def _run(self, compose: Compose, request: str) -> Received:
         name = self._trade.name
         self._replace_dead()
         try:
             # A first crash may be due to a kill from outside, or to an earlier input.
             with suppress(_Crashed, OSError):
-                return await self._attempt(job, data, self._idle.pop() if self._idle else None)
-            return await self._attempt(job, data, None)
+                return await self._attempt(compose, self._idle.pop() if self._idle else None)
+            return await self._attempt(compose, None)
         except BadInput as error:
             log.warning("Request %r: %s. The %s is replaced.", request, error, name)
             raise
@@ -136,14 +142,14 @@ class Pool:
         finally:
             self._replace_dead()
 
-    async def _attempt(self, job: Struct, data: bytes, process: _Process | None) -> Received:
+    async def _attempt(self, compose: Compose, process: _Process | None) -> Received:
         """With no process given, it takes a new one."""
         if not self._is_open:
             raise Unavailable("the server is shutting down")
         process = process or _Process(self._trade)
         self._busy.add(process)
         try:
-            return await process.ask(job, data)
+            return await process.ask(compose)
         except BadInput as error:
             self.on_fault("crash" if isinstance(error, _Crashed) else "hang")
             raise

@@ -158,8 +158,13 @@ def is_longer(prompt: str | list[int] | Chat, length: int) -> bool:
 def _texts(prompt: str | Chat) -> Iterator[str]:
     if isinstance(prompt, str):
         return iter([prompt])
-    said = (text or "" for turn in prompt.turns for text in (*turn.parts, turn.name))
-    return chain(said, (value for _, value in prompt.variables if isinstance(value, str)))
+    said = (
+        text or ""
+        for turn in prompt.turns
+        for text in (*turn.parts, turn.name, turn.call_id, *chain(*turn.calls))
+    )
+    variables = (value for _, value in prompt.variables if isinstance(value, str))
+    return chain(said, variables, prompt.tools)
 
 
 def _fill_spans(draft: Draft, ids: list[int], marker: int | None, layouts: list[Layout]) -> Prompt:

@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from collections.abc import Callable, Collection
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from tokenizers import Tokenizer as Backend
 from transformers import AutoTokenizer
 
 from mmserve.errors import StartupError
+from mmserve.intake import hermes
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -35,14 +37,17 @@ class Tokenizer:
             if marker not in self._special_tokens():
                 self._backend.add_special_tokens([AddedToken(marker, normalized=False)])
             self.marker_id = self._backend.token_to_id(marker)
-        self.special_ids = frozenset(map(self._backend.token_to_id, self._special_tokens()))
-        self._literal = _LiteralEncoder(self._backend, self._special_tokens())
+        specials, added = self._special_tokens(), self._backend.get_added_tokens_decoder().values()
+        tags = {token.content: token for token in added if token.content in hermes.TAGS}
+        self.special_ids = frozenset(map(self._backend.token_to_id, specials.keys() - tags))
+        """Those that an answer's text leaves out. A tool call is read from it by its tags."""
+        self._literal = _LiteralEncoder(self._backend, specials | tags)
+        self.escape = _Escaper(specials, self._literal.hide)
+        """Hides typed special tokens, so that `encode` reads them as ordinary characters."""
+        self.escape_with_tags = _Escaper(specials | tags, self._literal.hide)
+        """Also hides the tools' tags, which in Qwen's tokenizers are added but not special."""
         self._letter = _encode(self._backend, "a", add_special_tokens=False)
         self.token_bytes = cache(self._token_bytes)
-
-    def escape(self, text: str) -> str:
-        """Hides typed special tokens, so that `encode` reads them as ordinary characters."""
-        return self._literal.escape(text)
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         bos = self.original.bos_token
@@ -78,6 +83,25 @@ class Tokenizer:
         return {token.content: token for token in added if token.special}
 
 
+class _Escaper:
+    """Hides the first character of each of these tokens."""
+
+    def __init__(self, tokens: Collection[str], hide: Callable[[str], str]) -> None:
+        self._hide = hide
+        # Text that ends in the start of a token could be completed by the next part.
+        self._prefixes = {text[:end] for text in tokens for end in range(1, len(text))}
+        self._longest = max(map(len, tokens), default=0)
+        self._start = re.compile(f"(?={_any_of(tokens)}).", re.DOTALL)
+
+    def __call__(self, text: str) -> str:
+        text = self._start.sub(lambda match: self._hide(match[0]), text)
+        end = len(text.rstrip())
+        for start in range(max(0, end - self._longest), end):
+            if text[start:end] in self._prefixes:
+                return text[:start] + self._hide(text[start]) + self(text[start + 1 :])
+        return text
+
+
 class _LiteralEncoder:
     """Encodes text in which only the special tokens that were never escaped are special.
 
@@ -91,12 +115,9 @@ class _LiteralEncoder:
         self._escaped = re.compile(self._escape_mark + r"(\d{7})")
         self._alias = {text: f"{alias_mark}{index:06}" for index, text in enumerate(specials)}
         self._special = re.compile(_any_of(specials))
-        # Text that ends in the start of a special token could be completed by the next part.
-        self._prefixes = {text[:end] for text in specials for end in range(1, len(text))}
-        self._longest = max(map(len, specials), default=0)
-        self._start = re.compile(f"(?={_any_of(specials)}).", re.DOTALL)
 
         self._backend = Backend.from_str(backend.to_str())
+        self._backend.add_special_tokens([text for text, t in specials.items() if not t.special])
         self._backend.encode_special_tokens = True
         self._backend.add_tokens(
             [
@@ -111,14 +132,6 @@ class _LiteralEncoder:
             for text, alias in self._alias.items()
         }
 
-    def escape(self, text: str) -> str:
-        text = self._start.sub(lambda match: self._hide(match[0]), text)
-        end = len(text.rstrip())
-        for start in range(max(0, end - self._longest), end):
-            if text[start:end] in self._prefixes:
-                return text[:start] + self._hide(text[start]) + self.escape(text[start + 1 :])
-        return text
-
     def is_escaped(self, text: str) -> bool:
         return self._escape_mark in text
 
@@ -129,7 +142,7 @@ class _LiteralEncoder:
             self._real_id.get(id, id) for id in _encode(self._backend, text, add_special_tokens)
         ]
 
-    def _hide(self, character: str) -> str:
+    def hide(self, character: str) -> str:
         return f"{self._escape_mark}{ord(character):07}"
 
 

@@ -6,15 +6,17 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 OnText = Callable[[str], None]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Answer:
     text: str
-    finish_reason: Literal["stop", "length"]
+    tool_calls: list[dict[str, Any]]
+    finish_reason: FinishReason
     token_ids: list[int] = field(repr=False)
     logprobs: list[float] = field(repr=False)
     prompt_tokens: int

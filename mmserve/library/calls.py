@@ -4,27 +4,28 @@ import asyncio
 import json
 import uuid
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from mmserve.api.body import validate
 from mmserve.api.chat import ChatCompletion
+from mmserve.api.choices import finish_reason
 from mmserve.api.constraints import GrammarFields, one_constraint
+from mmserve.api.cursor import Cursor
 from mmserve.api.generate import DEFAULT_MAX_NEW_TOKENS
+from mmserve.api.options import CoreOptions
+from mmserve.api.tools import ChatTools, written_call
 from mmserve.errors import InvalidRequest
 from mmserve.intake.draft import (
-    CacheSalt,
     Count,
     DetailName,
     Draft,
     FieldNames,
     ImageInput,
     ListOf,
-    SamplingFields,
     Schema,
-    Seed,
     detail_of,
 )
-from mmserve.library.answers import Answer, OnText
+from mmserve.library.answers import Answer, FinishReason, OnText
 from mmserve.library.images import ImageObject, image_url
 from mmserve.service import Service
 from mmserve.settings import Settings
@@ -32,13 +33,10 @@ from mmserve.settings import Settings
 Prepare = Callable[[Service, Any, dict[str, Any]], Draft]
 
 
-class _Options(SamplingFields, GrammarFields):
+class _Options(CoreOptions, GrammarFields):
     adapter: str | None = None
-    cache_salt: CacheSalt | None = None
     detail: DetailName = "auto"
     max_tokens: Count | None = None
-    min_tokens: Count = 0
-    seed: Seed | None = None
 
 
 class _Prompt(Schema):
@@ -54,17 +52,16 @@ async def answer(
         lease.take(size=sum(len(image.source) for image in drafts[0].images))
         call = await service.submit(drafts, lease)
         drafts.clear()  # they hold the images as base64
-        sent = 0
+        cursor = Cursor()
         async for generation in call.updates():
             if generation.finish and generation.finish.error:
                 raise generation.finish.error
-            if on_text and (text := generation.text[sent:]):
-                sent += len(text)
-                on_text(text)
-    assert generation.finish and generation.finish.reason != "abort"
+            if on_text and (news := cursor.advance(generation)) and news.text:
+                on_text(news.text)
     return Answer(
         text=generation.text,
-        finish_reason=generation.finish.reason,
+        tool_calls=[written_call(call, call.arguments) for call in generation.tool_calls],
+        finish_reason=cast(FinishReason, finish_reason(generation)),  # nothing can abort it
         token_ids=generation.tokens.tolist(),
         logprobs=generation.logprobs.tolist(),
         prompt_tokens=len(generation.prompt),
@@ -75,24 +72,22 @@ async def answer(
 
 def prepare_generate(service: Service, prompt: Any, given: dict[str, Any]) -> Draft:
     options, images = _read_options(given, service.settings)
-    return Draft(
+    return options.core_draft(
         name=uuid.uuid4().hex,
         fields=_field_names("prompt"),
         prompt=validate(_Prompt, {"prompt": _plain(prompt, "prompt")}).prompt,
         images=images,
         adapter=options.adapter,
         constraint=one_constraint(options.grammar_options()),
-        cache_salt=options.cache_salt,
-        sampling=options,
         max_tokens=options.max_tokens,
         default_max_tokens=DEFAULT_MAX_NEW_TOKENS,
-        min_tokens=options.min_tokens,
-        seed=None if options.seed == -1 else options.seed,
     )
 
 
 def prepare_chat(service: Service, messages: Any, given: dict[str, Any]) -> Draft:
-    options, images = _read_options(given, service.settings)
+    tools = {key: _plain(given[key], key) for key in ChatTools.model_fields if key in given}
+    others = {key: value for key, value in given.items() if key not in tools}
+    options, images = _read_options(others, service.settings)
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
     if not isinstance(messages, list | tuple) or not all(isinstance(m, dict) for m in messages):
@@ -122,7 +117,7 @@ def prepare_chat(service: Service, messages: Any, given: dict[str, Any]) -> Draf
             parts = (read_part(p, f"messages[{at}].content[{i}]") for i, p in enumerate(content))
             content = [*map(stand_in, first), *parts]
         turns.append(message | {"content": content})
-    fields = options.model_dump(exclude_unset=True, exclude={"adapter", "detail"})
+    fields = options.model_dump(exclude_unset=True, exclude={"adapter", "detail"}) | tools
     (draft,) = ChatCompletion(service, fields | {"messages": _plain(turns, "messages")}).drafts
     draft.images = [held.get(image.source, image) for image in draft.images]
     draft.fields, draft.adapter = _field_names("messages"), options.adapter

@@ -7,9 +7,11 @@ from typing import Literal, NamedTuple
 
 from mmserve.errors import RequestError
 from mmserve.intake.draft import Order
+from mmserve.intake.grammars import Match
 from mmserve.intake.quota import Origin
 from mmserve.intake.tokenizer import Tokenizer
 from mmserve.ipc.messages import Mask, Score, Submit, Token, TopLogprobs
+from mmserve.supervisor.calls import GrowingCall
 from mmserve.supervisor.text import TextStream
 
 
@@ -37,12 +39,17 @@ class Generation:
         """The worker deaths that it was present at, and that nobody has been convicted of."""
         self.alone_until = 0
         self.mask = Mask(id, 0, order.first_mask) if order.grammar else None
+        self.match = Match(order.grammar, order.name, id) if order.grammar else None
         self.call = call
         self._stream = TextStream(tokenizer, order.text_rules)
 
     @property
     def text(self) -> str:
         return self._stream.text
+
+    @property
+    def tool_calls(self) -> list[GrowingCall]:
+        return self._stream.tool_calls
 
     @property
     def image_tokens(self) -> int:

@@ -236,16 +236,14 @@ class Supervisor:
         errand.add_done_callback(self._errands.discard)
 
     async def _send_next_mask(self, generation: Generation) -> None:
-        order, tokens = generation.order, generation.tokens.tolist()
-        assert order.grammar
+        match, tokens = generation.match, generation.tokens  # which grow only after this mask
+        assert match
         try:
             # A call takes one matcher at a time, so that a costly grammar holds up no other.
             async with generation.call.matching:
                 if generation.finish:
                     return
-                bits = await self._grammars.allowed_tokens(
-                    order.grammar, order.name, generation.id, tokens
-                )
+                bits = await self._grammars.allowed_tokens(match, tokens)
         except BadInput as error:
             self.fail([generation], Convicted(f"its grammar failed: {error}"))
         except Unavailable as error:

@@ -4,6 +4,7 @@ import codecs
 
 from mmserve.intake.draft import TextRules
 from mmserve.intake.tokenizer import Tokenizer
+from mmserve.supervisor.calls import CallReader
 
 _Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
@@ -12,7 +13,9 @@ class TextStream:
     def __init__(self, tokenizer: Tokenizer, rules: TextRules) -> None:
         self._tokenizer, self._rules = tokenizer, rules
         self.text = ""
-        """What may be shown so far."""
+        """What may be shown so far, without the tool calls."""
+        self._calls = CallReader(rules.calls) if rules.calls else None
+        self.tool_calls = self._calls.calls if self._calls else []
         self._decoder = _Utf8Decoder(errors="replace")
         self._held = ""  # it may turn out to be the start of a stop string
         # How much of each stop string the held text ends with. No search goes further back.
@@ -27,12 +30,17 @@ class TextStream:
         new = self._decoder.decode(tokenizer.token_bytes(token))
         if stops:
             return self._release(new, may_stop)
-        self.text += new
+        self._show(new)
         return None
 
     def flush(self) -> None:
-        self.text += self._held + self._decoder.decode(b"", final=True)
+        self._show(self._held + self._decoder.decode(b"", final=True))
         self._held = ""
+        if self._calls:
+            self.text += self._calls.flush()
+
+    def _show(self, piece: str) -> None:
+        self.text += self._calls.add(piece) if self._calls else piece
 
     def _release(self, new: str, may_stop: bool) -> str | None:
         text = self._held + new
@@ -43,13 +51,13 @@ class TextStream:
         found = [(at + len(s), at, s) for s, start in searches if (at := text.find(s, start)) >= 0]
         if found and may_stop:
             end, at, stop = min(found)
-            self.text += text[: end if self._rules.keep_stop else at]
+            self._show(text[: end if self._rules.keep_stop else at])
             self._held = ""
             self._decoder.reset()  # the token may have begun a character as well
             return stop
         self._spelt = [_spelt_at_end(text, stop, start) for stop, start in searches]
         safe = len(text) - max(self._spelt)
-        self.text += text[:safe]
+        self._show(text[:safe])
         self._held = text[safe:]
         return None
 

@@ -79,6 +79,13 @@ BAD_GENERATE = [
     ("rid", {"rid": "\ud800"}, "surrogate"),
     ("lora_path[0]", {"text": ["a", "b"], "lora_path": ["x", None]}, "no adapter"),
     ("custom_logit_processor", {"custom_logit_processor": "x"}, "not supported"),
+    ("max_dynamic_patch", {"max_dynamic_patch": 2}, "not supported"),
+    ("sampling_params.beam_width", sampling(beam_width=2), "should be 1"),
+    (
+        "sampling_params.structural_tag",
+        sampling(structural_tag='{"format": {}}', ignore_eos=False),
+        "format",
+    ),
 ]
 
 
@@ -96,8 +103,9 @@ BAD_CHAT = [
     ("messages", {"messages": []}, "at least 1"),
     ("messages[0].content", saying(None), "required"),
     ("messages[0].content", saying("\ud800"), "surrogate"),
-    ("messages[0].role", saying("Hi", role="tool"), "'user'"),
-    ("messages[0].tool_calls", saying("Hi", tool_calls=[{}]), "at most 0"),
+    ("messages[0].role", saying("Hi", role="function"), "'user'"),
+    ("messages[0].tool_calls", saying("Hi", tool_calls=[{"function": {"name": "a"}}]), "assistant"),
+    ("messages[0].function_call", saying("Hi", function_call={}), "use tool_calls"),
     ("messages[0].content[0]", saying([{"type": "input_audio"}]), "input_audio"),
     ("messages[0].content[0].text", saying([{"type": "text", "text": 1}]), "string"),
     ("messages[0].content[0].image_url", saying([{"type": "image_url"}]), "required"),
@@ -109,11 +117,11 @@ BAD_CHAT = [
     ("top_logprobs", {"logprobs": True, "top_logprobs": 10**6}, "20"),
     ("top_logprobs", {"top_logprobs": 1}, "logprobs to be true"),
     ("model", {"model": "tiny:adapter"}, "adapter"),
-    ("tools", {"tools": [{"type": "function"}]}, "not supported"),
-    ("tool_choice", {"tool_choice": "required"}, "'none'"),
+    ("functions", {"functions": [{"name": "a"}]}, "not supported"),
     ("response_format.type", {"response_format": {"type": "yaml"}}, "'text'"),
     ("prompt_logprobs", {"prompt_logprobs": 0}, "cannot be streamed"),
-    ("guided_json", {"guided_json": {"type": "object"}}, "not supported"),
+    ("guided_json", {"guided_json": {"type": "object"}, "regex": "a"}, "together with regex"),
+    ("input_ids", {"input_ids": [1]}, "not supported"),
 ]
 
 

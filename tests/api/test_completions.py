@@ -126,6 +126,22 @@ def test_tokenize_gives_the_ids_of_transformers_and_detokenize_the_text(server, 
     assert server.post({"prompt": "x" * CONTEXT}, "/tokenize").json()["count"] == CONTEXT + 1
 
 
+@pytest.mark.parametrize(
+    ("fields", "text"),
+    [
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"const": 7}}}},
+            "7",
+        ),
+        ({"structured_outputs": {"regex": "ok"}}, "ok"),
+        ({"guided_choice": ["yes"]}, "yes"),
+    ],
+)
+def test_every_prompt_of_a_batch_follows_the_grammar(sdk, fields, text):
+    reply = sdk.completions.create(model="tiny", prompt=["a", "b"], n=2, extra_body=fields)
+    assert [(each.text, each.finish_reason) for each in reply.choices] == [(text, "stop")] * 4
+
+
 def test_tokenize_counts_a_conversation_as_chat_does(server, oracle):
     prompt = oracle.processor.apply_chat_template(
         user({"type": "image"}, "Hi"), add_generation_prompt=True
@@ -158,7 +174,7 @@ def test_tokenize_tells_what_the_model_sees_of_an_image(server, tokenizer):
         (PATH, {"prompt": "a", "suffix": "b"}, "suffix", "not supported"),
         (PATH, {"prompt": "a", "best_of": 2}, "best_of", "not supported"),
         (PATH, {"prompt": "a", "logprobs": 21}, "logprobs", "20"),
-        (PATH, {"prompt": "a", "regex": "a"}, "regex", "not supported"),
+        (PATH, {"prompt": "a", "regex": "("}, "regex", "unclosed"),
         (PATH, {"prompt": "a", "model": "tiny:gone"}, "model", "adapter"),
         ("/tokenize", {}, "prompt", "either"),
         ("/tokenize", {"prompt": "x" * 100 * CONTEXT}, "prompt", "--context-length"),

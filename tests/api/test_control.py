@@ -2,7 +2,11 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+import openai
+import pytest
+
 from tests.api.traffic import CHAT, IMAGE, NO_POISON, assert_refused, chat_body
+from tests.checkpoints import CONTEXT
 from tests.servers import generate_body
 
 ENDLESS = {"max_new_tokens": 2000}
@@ -24,6 +28,31 @@ def test_a_flush_forgets_prefixes_and_changes_no_answer(server):
         again = ask()
         assert (again["meta_info"]["cached_tokens"], again["text"]) == (0, first["text"])
     assert_refused(server.http.post("/flush_cache?timeout=nan"), "timeout")
+
+
+def test_an_extra_key_parts_the_caches_as_a_salt_does(server):
+    def is_cached(**fields):
+        return server.generate("Key me. " * 8, **fields)["meta_info"]["cached_tokens"] > 0
+
+    keys = [{"extra_key": "a"}, {"cache_salt": "a"}, {"extra_key": "a", "cache_salt": "a"}, {}]
+    assert [is_cached(**each) for each in keys * 2] == [False] * 4 + [True] * 4
+
+
+def test_the_prompts_ids_and_the_rest_of_the_context_can_be_had(server):
+    ids = server.post({"prompt": "x" * (CONTEXT - 140)}, "/tokenize").json()["tokens"]
+    sampling = {"max_new_tokens": None, "use_remaining_context": True, "beam_width": 1}
+    reply = server.generate(None, (), sampling, input_ids=ids, return_prompt_token_ids=True)
+    assert reply["prompt_token_ids"] == ids and len(ids + reply["output_ids"]) == CONTEXT
+
+
+def test_a_chat_can_bring_its_own_id(server):
+    assert server.post(chat_body(rid="mine"), CHAT).json()["id"] == "mine"
+
+
+def test_a_model_is_retrieved_by_its_name(sdk):
+    assert sdk.models.retrieve("tiny") == sdk.models.list().data[0]
+    with pytest.raises(openai.NotFoundError):
+        sdk.models.retrieve("another/model")
 
 
 def test_an_abort_ends_only_its_request_which_keeps_its_answer(server):

@@ -10,6 +10,7 @@ import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
 from schemathesis.specs.openapi.checks import status_code_conformance
 
+from tests.api.toolbox import TOOLS, history
 from tests.api.traffic import CHAT, IMAGE, chat_body, image_part, user
 from tests.servers import generate_body
 
@@ -35,6 +36,10 @@ SEEDS = [
         | {
             "messages": [{"role": "system", "content": "A", "name": "b"}, *user(image_part(), "Hi")]
         },
+    ),
+    (
+        CHAT,
+        chat_body(messages=history(), tools=TOOLS, tool_choice="required", max_tokens=1),
     ),
     (
         "/v1/completions",
@@ -80,7 +85,7 @@ def mutated(body, draw):
 
 
 @pytest.mark.parametrize(
-    ("path", "body"), SEEDS, ids=["text", "batch", "chat", "completions", "responses"]
+    ("path", "body"), SEEDS, ids=["text", "batch", "chat", "tools", "completions", "responses"]
 )
 def test_mutated_requests(server, bystander, path, body):
     assert server.post(body, path).is_success

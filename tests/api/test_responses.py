@@ -1,6 +1,7 @@
 """The Responses API, through the official SDK."""
 
 import openai
+import pydantic
 import pytest
 
 from tests.api.traffic import IMAGE, LATE_POISON, POISON, chat_body, forcing, image_part, user
@@ -51,6 +52,17 @@ def test_the_sdk_follows_a_stream(sdk, tokenizer, stop, text, status):
     ]
 
 
+def test_the_sdk_parses_an_answer_whole_or_streamed(sdk):
+    class Verdict(pydantic.BaseModel):
+        is_receipt: bool
+
+    fields = ASKED | {"input": saying(PICTURE), "max_output_tokens": 40, "text_format": Verdict}
+    whole = sdk.responses.parse(**fields)
+    assert isinstance(whole.output_parsed, Verdict) and whole.text.format.name == "Verdict"
+    with sdk.responses.stream(**fields) as stream:
+        assert stream.get_final_response().output_parsed == whole.output_parsed
+
+
 def test_streamed_logprobs_add_up(sdk):
     fields = ASKED | {"input": "Hi", "include": ["message.output_text.logprobs"]}
     events = list(sdk.responses.create(**fields, stream=True))
@@ -76,8 +88,14 @@ def test_streamed_logprobs_add_up(sdk):
         ("input[0].content[0].image_url", {"input": saying(PICTURE | {"image_url": "AAAA"})}, ""),
         ("input[0].content[0]", {"input": saying({"type": "input_file"})}, "input_file"),
         ("input", {"input": ""}, "at least 1"),
-        ("tools", {"tools": [{"type": "web_search"}]}, "not supported"),
-        ("text.format.type", {"text": {"format": {"type": "json_object"}}}, "'text'"),
+        ("tools[0].type", {"tools": [{"type": "web_search"}]}, "'function'"),
+        ("input[0].type", {"input": [{"type": "reasoning"}]}, "function_call_output"),
+        (
+            "input[0].output",
+            {"input": [{"type": "function_call_output", "call_id": "a"}]},
+            "required",
+        ),
+        ("text.format.type", {"text": {"format": {"type": "grammar"}}}, "'text'"),
         ("truncation", {"truncation": "auto"}, "'disabled'"),
         ("max_output_tokens", {"max_output_tokens": 10**6}, "--context-length"),
         ("model", {"model": "tiny:gone"}, "adapter"),

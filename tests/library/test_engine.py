@@ -29,6 +29,7 @@ def engine(checkpoint, tmp_path_factory):
     adapter = make_adapter(checkpoint("llava"), tmp_path_factory.mktemp("adapter"), strength=2)
     options = {"lora_paths": [f"tuned={adapter}"], "inject_fault": [f"nan:{POISON_ID}"]}
     options |= {"device": "cpu", "no_standby": True, "image_decoders": 1, "watchdog_timeout": 600}
+    options |= {"tool_call_parser": "hermes"}
     with Engine(checkpoint("llava"), max_total_tokens=8192, **options) as engine:
         yield engine
 
@@ -129,6 +130,23 @@ def test_a_salt_parts_the_caches(engine):
 def test_an_answer_follows_a_grammar(engine):
     assert engine.chat("Hi", json_schema={"enum": ["yes", "no"]}).text.strip() in ('"yes"', '"no"')
     assert engine.generate("Hi", regex="[0-9]{3}").text.isdigit()
+
+
+def test_a_chat_calls_tools_and_takes_their_results(engine):
+    tools = [{"type": "function", "function": {"name": "clock"}}]
+    asked = {"tools": tools, "parallel_tool_calls": False, "temperature": 0} | NO_POISON
+    answer = engine.chat("Hi", tool_choice="required", **asked)
+    (call,) = answer.tool_calls
+    assert (answer.text, answer.finish_reason) == ("", "tool_calls")
+    assert call["function"] == {"name": "clock", "arguments": "{}"}
+    messages = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "tool_calls": answer.tool_calls},
+        {"role": "tool", "tool_call_id": call["id"], "content": ["It shows", HOUSE]},
+    ]
+    assert engine.chat(messages, max_tokens=2, **asked).image_tokens  # auto, thanks to the option
+    with pytest.raises(InvalidRequest, match="tools: is not an option"):
+        engine.generate("Hi", tools=tools)
 
 
 def test_an_adapter_is_picked_by_name(engine):

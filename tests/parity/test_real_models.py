@@ -102,3 +102,27 @@ def test_smollm_chats():
     )
     with serve(SMOLLM) as server:
         assert "Paris" in assert_same_answer(server, oracle, question, prompt)
+        assert_picks_the_right_tool(server)
+
+
+def assert_picks_the_right_tool(server):
+    """Its template has no tools, so it knows them only from the server's own words."""
+
+    class Weather(pydantic.BaseModel):
+        city: str
+
+    class Add(pydantic.BaseModel):
+        a: int
+        b: int
+
+    client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
+    reply = client.chat.completions.parse(
+        model=SMOLLM,
+        messages=[{"role": "user", "content": "What is the weather in Paris?"}],
+        tools=[openai.pydantic_function_tool(tool) for tool in (Add, Weather)],
+        tool_choice="required",
+        parallel_tool_calls=False,
+        temperature=0,
+        max_tokens=60,
+    )
+    assert reply.choices[0].message.tool_calls[0].function.parsed_arguments == Weather(city="Paris")

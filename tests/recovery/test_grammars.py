@@ -1,5 +1,6 @@
 """Answers that follow a grammar, and grammars that are bad, costly or interrupted."""
 
+import asyncio
 import json
 import os
 import re
@@ -8,6 +9,9 @@ import signal
 import jsonschema
 import pytest
 
+from mmserve.intake.grammars import Grammar, Grammars, Match
+from mmserve.intake.tokenizer import Tokenizer
+from mmserve.settings import Settings
 from tests.checkpoints import picture
 from tests.recovery.rig import error_of, serve_with_standby
 from tests.servers import generate_body
@@ -110,6 +114,34 @@ def test_answers_survive_preemption_and_the_deaths_of_workers_and_matchers(serve
     assert [texts[index] for index in range(3)] == expected
     assert server.info()["engine_restarts"] == 1
     server.assert_everything_came_back()
+
+
+def test_a_matcher_is_sent_only_what_it_lacks(checkpoint):
+    tokenizer, sent = Tokenizer(checkpoint("llava"), None), []
+    ids, grammar = tokenizer.encode("abcd", False), Grammar("regex", b"abcd")
+
+    class Watched(Match):
+        def compose(self, tokens, pid):
+            job, text = super().compose(tokens, pid)
+            sent.append((job.tokens, text))
+            return job, text
+
+    async def follow():
+        grammars, match = (
+            Grammars(Settings(), tokenizer, len(tokenizer.ids)),
+            Watched(grammar, "", 1),
+        )
+        try:
+            for length in (1, 2, 3):
+                if length == 3:  # as if the process had dropped the answer for others
+                    await grammars.allowed_tokens(Match(grammar, "", 1))
+                mask = await grammars.allowed_tokens(match, ids[:length])
+                assert int.from_bytes(mask, "little") == 1 << ids[length]
+        finally:
+            await grammars.close()
+
+    asyncio.run(follow())
+    assert sent == [(ids[:1], b"abcd"), (ids[1:2], None), (ids[2:3], None), (ids[:3], b"abcd")]
 
 
 def test_a_matcher_that_hangs_fails_one_request_and_stalls_no_other(server):
