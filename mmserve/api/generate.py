@@ -22,6 +22,7 @@ from mmserve.intake.draft import (
     FieldNames,
     ImageInput,
     ListOf,
+    ProcessorOptions,
     SamplingFields,
     Schema,
     Seed,
@@ -87,6 +88,7 @@ class GenerateRequest(Schema):
     text: str | ListOf[str] | None = None
     input_ids: ListOf[int] | ListOf[ListOf[int]] | None = None
     image_data: ImageItem | ListOf[ImageItem | ListOf[ImageItem]] = None
+    mm_processor_kwargs: ProcessorOptions | ListOf[ProcessorOptions | None] | None = None
     sampling_params: SamplingParams | ListOf[SamplingParams] = SamplingParams()
     stream: bool = False
     rid: RequestName | ListOf[RequestName] | None = None
@@ -118,6 +120,7 @@ class Generate:
         self._starts = self._per_row("logprob_start_len", body.logprob_start_len)
         self._top_counts = self._per_row("top_logprobs_num", body.top_logprobs_num)
         self._adapters = self._per_row("lora_path", body.lora_path)
+        self._processing = self._per_row("mm_processor_kwargs", body.mm_processor_kwargs)
         salts = self._per_row("cache_salt", body.cache_salt)
         self._salts = list(map(joint_salt, salts, self._per_row("extra_key", body.extra_key)))
         rows = zip(prompts, self._names(), self._images(), strict=True)
@@ -183,6 +186,7 @@ class Generate:
             ),
             prompt=prompt,
             images=images,
+            processing=self._processing[row],
             adapter=self._adapters[row] or None,
             constraint=params.constraint(prefix),
             cache_salt=self._salts[row],

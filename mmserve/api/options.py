@@ -13,6 +13,7 @@ from mmserve.intake.draft import (
     Count,
     Draft,
     FieldNames,
+    ProcessorOptions,
     SamplingFields,
     Schema,
     Seed,
@@ -24,7 +25,7 @@ _MAX_PARTS = 32768
 _PART_LISTS = ("content", "tool_calls", "output")
 UNSUPPORTED_EVERYWHERE = (
     *("custom_logit_processor", "session_params", "watermark", "return_hidden_states"),
-    *("return_routed_experts", "return_sampling_mask", "mm_processor_kwargs", "images_config"),
+    *("return_routed_experts", "return_sampling_mask", "images_config"),
     *("max_dynamic_patch", "min_dynamic_patch"),
 )
 _UNSUPPORTED = (
@@ -62,11 +63,14 @@ class CoreOptions(SamplingFields):
     cache_salt: CacheSalt | None = None
     min_tokens: Count = 0
     seed: Seed | None = None
+    mm_processor_kwargs: ProcessorOptions | None = None
 
     def core_draft(self, **particular: Any) -> Draft:
         seed = None if self.seed == -1 else self.seed
         shared: dict[str, Any] = {"cache_salt": self.cache_salt, "min_tokens": self.min_tokens}
-        return Draft(sampling=self, seed=seed, **shared | particular)
+        return Draft(
+            sampling=self, seed=seed, processing=self.mm_processor_kwargs, **shared | particular
+        )
 
 
 class Options(CoreOptions, FormatFields):

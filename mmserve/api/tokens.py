@@ -15,19 +15,20 @@ from mmserve.api.chat import Conversation, Messages
 from mmserve.api.openapi import takes
 from mmserve.api.plain import attempt
 from mmserve.errors import InvalidRequest, RequestError
-from mmserve.intake.draft import Draft, FieldNames, ListOf, SamplingFields, Schema
+from mmserve.intake.draft import Draft, FieldNames, ListOf, ProcessorOptions, SamplingFields, Schema
 from mmserve.intake.prompt import out_of_range
 from mmserve.intake.quota import Lease
 from mmserve.service import Service
 from mmserve_vision.layout import Layout
 
-_UNSUPPORTED = ("chat_template", "documents", "mm_processor_kwargs")
+_UNSUPPORTED = ("chat_template", "documents")
 
 
 class TokenizeRequest(Conversation):
     prompt: str | None = None
     messages: Messages | None = None
     add_special_tokens: bool = True
+    mm_processor_kwargs: ProcessorOptions | None = None
     return_token_strs: bool = False
     return_image_regions: bool = False
 
@@ -77,6 +78,7 @@ def _read_prompt(data: dict[str, Any]) -> tuple[Draft, TokenizeRequest]:
         fields=FieldNames(field, field, "", ""),
         prompt=prompt,
         images=images,
+        processing=body.mm_processor_kwargs,
         add_special_tokens=body.add_special_tokens or bool(body.messages),
         sampling=SamplingFields(),
         max_tokens=0,

@@ -153,7 +153,7 @@ class Door:
         is_short = not is_longer(draft.prompt, _INLINE_PROMPT)
         prepared = await _run(is_short, partial(self._prompts.prepare, draft))
         loaded = await _in_parallel(
-            partial(self._load, image, draft.name, salt, lease, media) for image in draft.images
+            partial(self._load, image, draft, salt, lease, media) for image in draft.images
         )
         layouts = [layout for _, layout in loaded]
         prompt = await _run(is_short, partial(self._prompts.build, draft, prepared, layouts))
@@ -211,7 +211,7 @@ class Door:
         return id
 
     async def _load(
-        self, image: ImageInput, name: str, salt: bytes, lease: Lease, media: MediaReader
+        self, image: ImageInput, draft: Draft, salt: bytes, lease: Lease, media: MediaReader
     ) -> tuple[Picture, Layout]:
         assert self._spec.vision
         content_hash, data = await media.read(image)
@@ -220,8 +220,9 @@ class Door:
         lease.callback(self._pictures.release, picture)
         try:
             async with media.decoding:
-                size = await self._pictures.measure(picture, name)
-            return picture, self._spec.vision.layout(size, image.detail)
+                size = await self._pictures.measure(picture, draft.name)
+            sizing = draft.processing.sizing if draft.processing else None
+            return picture, self._spec.vision.layout(size, image.detail, sizing)
         except (BadInput, ValueError) as error:
             error.__traceback__ = None  # it is in a cycle with the decoder's job, and holds images
             raise InvalidRequest(image.field, str(error)) from None

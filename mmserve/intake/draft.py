@@ -11,7 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_valida
 
 from mmserve.intake.grammars import Grammar
 from mmserve.request import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, Request
-from mmserve_vision.layout import Detail
+from mmserve_vision.layout import Detail, Sizing
 
 if TYPE_CHECKING:
     from mmserve.intake.adapters import Adapter
@@ -89,6 +89,23 @@ def detail_of(name: DetailName) -> Detail:
     return "low" if name == "low" else "auto"
 
 
+Positive = Annotated[Count, Field(ge=1)]
+
+
+class ProcessorOptions(Schema):
+    """vLLM's `mm_processor_kwargs`."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    min_pixels: Positive | None = None
+    max_pixels: Positive | None = None
+
+    @property
+    def sizing(self) -> Sizing | None:
+        is_set = self.min_pixels or self.max_pixels
+        return Sizing(self.min_pixels, self.max_pixels) if is_set else None
+
+
 class ImageInput(NamedTuple):
     field: str
     """Where it stands in the body, which tells it from the call's other images."""
@@ -157,6 +174,7 @@ class Draft:
     prompt: str | list[int] | Chat
     add_special_tokens: bool = True
     images: list[ImageInput] = field(default_factory=list)
+    processing: ProcessorOptions | None = None
     adapter: str | None = None
     constraint: Constraint | None = None
     calls: CallPlace | None = None

@@ -61,6 +61,23 @@ def test_both_generations_of_tensor_names_load_alike(copy_of, name, rename):
     assert torch.equal(load(folder), expected)
 
 
+@pytest.mark.parametrize("name", ["qwen2.5-vl", "qwen3-vl"])
+@pytest.mark.parametrize(
+    ("tower", "decoder"), [("visual.", "model."), ("model.visual.", "model.language_model.")]
+)
+def test_both_generations_of_qwens_names_load_alike(copy_of, name, tower, decoder):
+    def rename(key):
+        key = re.sub(r"^model\.(language_model\.)?", "", key)
+        if key.startswith("visual."):
+            return tower + key.removeprefix("visual.")
+        return key if key.startswith("lm_head") else decoder + key
+
+    folder = copy_of(name)
+    expected = load(folder)
+    change_tensors(folder, lambda tensors: {rename(key): t for key, t in tensors.items()})
+    assert torch.equal(load(folder), expected)
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
     [

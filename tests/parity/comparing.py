@@ -28,9 +28,9 @@ def ask(server, cases, tokens=8, **fields):
     )
 
 
-def assert_matches(server, oracle, *cases, tokens=8):
+def assert_matches(server, oracle, *cases, tokens=8, **fields):
     """Returns each answer's meta_info."""
-    answers = ask(server, cases, tokens)
+    answers = ask(server, cases, tokens, **fields)
     for case, answer in zip(cases, answers, strict=True):
         ids, meta = answer["output_ids"], answer["meta_info"]
         assert meta["prompt_tokens"] == oracle.inputs(*case)["input_ids"].numel()

@@ -12,6 +12,13 @@ NEWLINE = -1
 """In a list of feature rows: the family's learnt end-of-row vector instead of a tile's row."""
 
 
+class Sizing(Struct, frozen=True):
+    """A request's own bounds on an image's area, for a family that keeps an image's resolution."""
+
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+
+
 class View(Struct, frozen=True, array_like=True):
     """The image after a chain of resizes, and the square tiles that are cut from it."""
 

@@ -6,7 +6,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from mmserve_vision.layout import Box, Detail, Layout, Size, View, Work
+from mmserve_vision.layout import Box, Detail, Layout, Size, Sizing, View, Work
 
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "relu", "silu"]
 Colour = tuple[float, float, float]
@@ -20,13 +20,6 @@ class Normalization(Struct, frozen=True):
     scale: float
     mean: Colour
     std: Colour
-
-
-class Sizing(Struct, frozen=True):
-    """A request's own bounds on an image's area, for a family that keeps an image's resolution."""
-
-    min_pixels: int | None = None
-    max_pixels: int | None = None
 
 
 class BaseFamily(Struct, frozen=True, tag_field="family"):

@@ -11,8 +11,8 @@ import numpy as np
 from msgspec import Struct, structs
 from numpy.typing import NDArray
 
-from mmserve_vision.families.base import Activation, BaseFamily, Sizing
-from mmserve_vision.layout import Detail, Layout, Size, View, Work
+from mmserve_vision.families.base import Activation, BaseFamily
+from mmserve_vision.layout import Detail, Layout, Size, Sizing, View, Work
 
 _SLOT_ROWS = 256
 _MAX_ASPECT = 200
