@@ -222,7 +222,8 @@ class Door:
             async with media.decoding:
                 size = await self._pictures.measure(picture, draft.name)
             sizing = draft.processing.sizing if draft.processing else None
-            return picture, self._spec.vision.layout(size, image.detail, sizing)
+            detail = self._spec.vision.detail_among(len(draft.images), image.detail)
+            return picture, self._spec.vision.layout(size, detail, sizing)
         except (BadInput, ValueError) as error:
             error.__traceback__ = None  # it is in a cycle with the decoder's job, and holds images
             raise InvalidRequest(image.field, str(error)) from None

@@ -2,9 +2,11 @@
 
 from collections.abc import Hashable
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from mmserve.engine.features import Features
 from mmserve.engine.plan import Encode
 from mmserve.runner.adapter_pool import AdapterPool
 from mmserve.runner.buckets import Buckets
@@ -15,6 +17,7 @@ from mmserve_kernels.lora import NO_ADAPTER
 from mmserve_kernels.transfer import to_device
 from mmserve_vision.families.tiled import TiledFamily
 from mmserve_vision.layout import Layout
+from mmserve_vision.resampling import bilinear_taps, blend
 from mmserve_vision.tiles import cut_tiles
 from mmserve_vision.towers.tiled import TiledTower
 
@@ -35,11 +38,15 @@ class TileEncoder:
         self._hidden = self._pool.new_empty(batch, shape.positions, len(shape.taps) * shape.width)
         self._adapters = adapters
         self._adapter_slots = torch.zeros(batch, dtype=torch.int32, device=store.device)
+        # So many at a time take no more memory than the projector does.
+        self._blend_rows = -(-batch * family.rows_per_tile // 2)
 
     def warm_up(self) -> None:
         self._cut(*grey_picture(self._family))
         for size in reversed(self._buckets.tiles):
             self._run(self._tiles[:size], [NO_ADAPTER] * size)
+        first_rows = torch.zeros(4, self._blend_rows, dtype=torch.int64, device=self._device)
+        blend(self._pool.flatten(0, 1), first_rows, first_rows.float())
 
     def graph_stages(self) -> list[tuple[Stage, Hashable]]:
         return [(self._tower_stage, size) for size in reversed(self._buckets.tiles)]
@@ -49,6 +56,15 @@ class TileEncoder:
             self._newline.copy_(self._tower.newline)
 
     def encode(self, encodes: list[Encode]) -> None:
+        """An image's stages are its tiles, and then its resampling if it has one."""
+        tiled = [e._replace(end=min(e.end, e.features.layout.tiles)) for e in encodes]
+        if tiled := [e for e in tiled if e.start < e.end]:
+            self._encode_tiles(tiled)
+        for encode in encodes:
+            if encode.end > encode.features.layout.tiles:
+                self._resample(encode.features)
+
+    def _encode_tiles(self, encodes: list[Encode]) -> None:
         tiles = torch.cat(
             [self._cut(e.features.pixels, e.features.layout)[e.start : e.end] for e in encodes]
         )
@@ -58,6 +74,19 @@ class TileEncoder:
         for size in self._buckets.split_tiles(len(slots)):
             batch, start = slice(start, start + size), start + size
             self._pool.index_copy_(0, places[batch], self._run(tiles[batch], adapter_slots[batch]))
+
+    def _resample(self, image: Features) -> None:
+        layout, per_slot, pool = image.layout, self._family.rows_per_tile, self._pool.flatten(0, 1)
+        assert layout.resampling
+        in_pool = (np.array(image.slots)[:, None] * per_slot + np.arange(per_slot)).ravel()
+        grids = in_pool[self._family.grids_to_resample(layout)]
+        results = in_pool[layout.tiles * per_slot :][: layout.resampling.rows]
+        parts = (
+            to_device(torch.from_numpy(each), self._device).split(self._blend_rows, dim=-1)
+            for each in (results, *bilinear_taps(grids, layout.resampling.size))
+        )
+        for places, sources, weights in zip(*parts, strict=True):
+            pool.index_copy_(0, places, blend(pool, sources, weights))
 
     def _tower_stage(self, tiles: int) -> None:
         adapters = self._adapters.of_rows(self._adapter_slots[:tiles]) if self._adapters else None

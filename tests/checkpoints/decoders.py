@@ -6,6 +6,7 @@ DECODERS = {
     "llava": {"model_type": "llama", "num_key_value_heads": 4},
     "llava-siglip": {"model_type": "qwen2"},
     "llava-next": {"model_type": "mistral", "sliding_window": None},
+    "llava-onevision": {"model_type": "qwen2", "tie_word_embeddings": True},
     "idefics3": {"model_type": "llama", "head_dim": 32},
     "smolvlm": {"model_type": "llama"},
     "qwen2-vl": {"rope_parameters": {"rope_theta": 1e3, "mrope_section": [2, 3, 3]}},

@@ -65,6 +65,25 @@ def _llava_next(decoder, tokenizer):
     return config, transformers.LlavaNextProcessor(images, tokenizer, **_CLIP_ROWS)
 
 
+def _llava_onevision(decoder, tokenizer):
+    pinpoints = [[height, width] for height in (60, 120, 180) for width in (60, 120, 180)]
+    shrinking = {"vision_aspect_ratio": "anyres_max_2"}
+    config = transformers.LlavaOnevisionConfig(
+        text_config=decoder,
+        vision_config=_encoder(60, 14, model_type="siglip_vision_model", vision_use_head=False),
+        image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
+        video_token_index=tokenizer.convert_tokens_to_ids("<video>"),
+        image_grid_pinpoints=pinpoints,
+        **shrinking,
+    )
+    images = pillow_processor("LlavaOnevision")(
+        size={"height": 60, "width": 60}, image_grid_pinpoints=pinpoints
+    )
+    return config, processor_of_stills("LlavaOnevisionProcessor")(
+        images, tokenizer, num_image_tokens=16, vision_feature_select_strategy="full", **shrinking
+    )
+
+
 def _idefics3_style(prefix, tile, patch, merge, longest_edge):
     def parts(decoder, tokenizer):
         config = getattr(transformers, f"{prefix}Config")(
@@ -110,6 +129,7 @@ VISION_PARTS = {
     "llava": _llava,
     "llava-siglip": _llava_siglip,
     "llava-next": _llava_next,
+    "llava-onevision": _llava_onevision,
     "idefics3": _idefics3_style("Idefics3", tile=64, patch=8, merge=2, longest_edge=192),
     "smolvlm": _idefics3_style("SmolVLM", tile=72, patch=6, merge=3, longest_edge=200),
 }

@@ -1,6 +1,6 @@
 """The tiny models, by the names that tests are parametrised with."""
 
-TILED_MODELS = ("llava", "llava-siglip", "llava-next", "idefics3", "smolvlm")
+TILED_MODELS = ("llava", "llava-siglip", "llava-next", "llava-onevision", "idefics3", "smolvlm")
 QWEN_MODELS = ("qwen2-vl", "qwen2.5-vl", "qwen3-vl")
 VISION_MODELS = (*TILED_MODELS, *QWEN_MODELS)
 TEXT_MODELS = ("llama", "llama-mqa-tied", "mistral-window", "qwen2", "qwen3")

@@ -40,7 +40,7 @@ class Oracle:
         options = {"return_tensors": "pt", "add_special_tokens": not (bos and text.startswith(bos))}
         if not images:
             return self.tokenizer(text, **options).to(self.model.device)
-        inputs = self.processor(text=text, images=list(images), **options)
+        inputs = self.processor(text=text, images=[list(images)], **options)
         return inputs.to(device=self.model.device, dtype=self.model.dtype)
 
     @torch.inference_mode()

@@ -2,6 +2,7 @@
 
 import importlib
 import inspect
+import re
 from functools import cache, wraps
 from unittest.mock import patch
 
@@ -13,6 +14,7 @@ def load_processor(folder):
     classes = {
         "llava": "LlavaProcessor",
         "llava_next": "LlavaNextProcessor",
+        "llava_onevision": "LlavaOnevisionProcessor",
         "qwen2_vl": "Qwen2VLProcessor",
         "qwen2_5_vl": "Qwen2_5_VLProcessor",
         "qwen3_vl": "Qwen3VLProcessor",
@@ -57,6 +59,6 @@ def saved_settings(folder) -> tuple[dict, dict, dict]:
 
 def pillow_processor(kind: str):
     """From its own module: at the top level, transformers 5.17 wants torchvision for some."""
-    name = {"LlavaNext": "llava_next", "Qwen2VL": "qwen2_vl"}.get(kind, kind.lower())
+    name = re.sub("(?<=llava)(?=.)|(?<=qwen2)", "_", kind.lower())
     module = importlib.import_module(f"transformers.models.{name}.image_processing_pil_{name}")
     return getattr(module, f"{kind}ImageProcessorPil")

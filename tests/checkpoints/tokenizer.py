@@ -34,6 +34,7 @@ def tiny_tokenizer(name):
     words = sorted(pre_tokenizers.ByteLevel.alphabet()) + [a + b for a, b in _MERGES]
     specials = ["<s>", "<pad>", "<|im_start|>", "<|im_end|>"]
     specials += QWEN_TOKENS if name in QWEN_MODELS else ["<image>"] * (name in VISION_MODELS)
+    specials += ["<video>"] * (name == "llava-onevision")
     specials += _IDEFICS3_TOKENS * (name in ("idefics3", "smolvlm"))
     tokenizer = Tokenizer(models.BPE({word: i for i, word in enumerate(words)}, _MERGES))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -20,6 +20,7 @@ from mmserve_vision.tiles import cut_tiles
 from tests import checkpoints
 
 SIZES = [(700, 840), (950, 1256), (640, 480), (1, 1), (50, 1), (22, 3), (3, 22), (56, 56)]
+PADDING = {"image_processor_type": "LlavaImageProcessor", "do_pad": True}
 SIDES = st.integers(1, 400)
 
 
@@ -52,9 +53,19 @@ def tiny(request, load):
     return load(request.param)
 
 
-@pytest.fixture(scope="module", params=["llava", "llava-next", "idefics3"])
+@pytest.fixture(
+    scope="module", params=["llava", "llava-siglip", "llava-next", "llava-onevision", "idefics3"]
+)
 def real(request, load):
-    """The image geometry of LLaVA-1.5, LLaVA-1.6 and SmolVLM-256M as published."""
+    """The image geometry of LLaVA-1.5, -Interleave, -1.6, -OneVision and SmolVLM-256M."""
+    if request.param in ("llava-siglip", "llava-onevision"):
+        published = transformers.LlavaOnevisionConfig().to_dict()
+        pinpoints = {"image_grid_pinpoints": published["image_grid_pinpoints"]}
+        shared = {name: value for name, value in published.items() if name.startswith("vision_")}
+        size = {"height": 384, "width": 384}
+        family, processor = load(request.param, config=shared | pinpoints, size=size, **pinpoints)
+        processor.num_image_tokens, processor.vision_aspect_ratio = 729, "anyres_max_9"
+        return family, processor
     if request.param == "idefics3":
         vision = transformers.Idefics3VisionConfig(image_size=512, patch_size=16)
         family, processor = load(
@@ -72,25 +83,33 @@ def real(request, load):
     return load(request.param, config=config, size=336, crop_size=336, **pinpoints)
 
 
-def assert_matches(family, processor, size, detail="auto", **options):
-    image = checkpoints.picture(*size)
-    expected = processor(text=family.marker, images=[image], return_tensors="pt", **options)
-    layout = family.layout(size, detail)
+def assert_matches(family, processor, size, detail="auto", copies=1, **options):
+    image, marker = checkpoints.picture(*size), family.marker
+    expected = processor(
+        text=marker * copies, images=[[image] * copies], return_tensors="pt", **options
+    )
+    layout = family.layout(size, family.detail_among(copies, detail))
 
-    text = "".join(family.marker * p if isinstance(p, int) else p for p in layout.pieces)
+    text = "".join(marker * p if isinstance(p, int) else p for p in layout.pieces) * copies
     assert processor.tokenizer(text)["input_ids"] == expected["input_ids"][0].tolist()
     assert len(family.feature_rows(layout)) == layout.tokens
-    assert layout.tiles <= family.max_tiles
+    assert family.work(layout, 4).slots <= family.max_tiles
 
     tiles = cut_tiles(torch.tensor(np.asarray(image)), layout, family.tile_size, family.resample)
     scale, mean, std = msgspec.structs.astuple(family.normalization)
     pixels = ((tiles.double() * scale).float() - torch.tensor(mean)) / torch.tensor(std)
-    assert torch.equal(pixels.permute(0, 3, 1, 2), expected["pixel_values"].flatten(0, -4))
+    pixels = pixels.permute(0, 3, 1, 2).repeat(copies, 1, 1, 1)
+    assert torch.equal(pixels, expected["pixel_values"].flatten(0, -4))
 
 
 @pytest.mark.parametrize("size", SIZES, ids=str)
 def test_tiny_geometries(tiny, size):
     assert_matches(*tiny, size)
+
+
+@pytest.mark.parametrize("size", [(131, 77), (40, 93), (1, 1)], ids=str)
+def test_an_image_that_is_not_alone(tiny, size):
+    assert_matches(*tiny, size, copies=2)
 
 
 @pytest.mark.parametrize("size", [(700, 840), (950, 1256), (1024, 300), (22, 3)], ids=str)
@@ -121,6 +140,17 @@ def test_llava_next_rows_are_packed_as_the_model_packs_them(real, width, height)
     assert layout.tokens == processor._get_number_of_features(height, width, 336, 336) - 1
 
 
+@pytest.mark.parametrize("real", ["llava-onevision"], indirect=True)
+@settings(max_examples=150)
+@given(st.integers(1, 5000), st.integers(1, 5000))
+def test_onevision_shrinks_to_as_many_rows_as_its_processor_counts(real, width, height):
+    family, processor = real
+    layout = family.layout((width, height), "auto")
+    rows, slots = family.feature_rows(layout), family.work(layout, 4).slots
+    assert len(rows) == layout.tokens == processor._get_number_of_features(height, width, 384, 384)
+    assert rows.max() // 729 < slots <= family.max_tiles
+
+
 @cache
 def default_llava_next_config():
     return transformers.LlavaNextConfig()
@@ -149,6 +179,8 @@ def test_low_detail_is_llava_nexts_overview(load):
         ("llava", {"do_normalize": False, "do_pad": True}),
         ("llava", {"do_rescale": False, "image_mean": 100.0, "image_std": [50, 60, 70]}),
         ("llava", {"image_processor_type": "LlavaImageProcessor"}),
+        ("llava", PADDING),
+        ("llava", PADDING | {"size": 71, "do_normalize": False}),
         ("llava", {"size": {"height": 56, "width": 56}, "do_center_crop": None}),
         ("llava-next", {"do_center_crop": None, "crop_size": None, "do_normalize": None}),
         ("idefics3", {"do_image_splitting": None, "do_rescale": None}),
@@ -176,7 +208,9 @@ def test_omitted_settings_take_their_defaults(folder_of, name):
 @pytest.mark.parametrize(
     ("name", "changes", "named"),
     [
-        ("llava", {"image_processor_type": "LlavaImageProcessor", "do_pad": True}, "do_pad"),
+        ("llava", PADDING | {"size": {"height": 61, "width": 51}}, "do_pad"),
+        ("llava", PADDING | {"image_mean": 2}, "image_mean"),
+        ("llava-onevision", {"config": {"vision_aspect_ratio": "pad"}}, "vision_aspect_ratio"),
         ("llava", {"image_processor_type": "PixtralImageProcessor"}, "image_processor_type"),
         ("llava", {"do_center_crop": False}, "size"),
         ("llava", {"crop_size": 57}, "crop_size"),
@@ -187,7 +221,7 @@ def test_omitted_settings_take_their_defaults(folder_of, name):
         ("llava", {"config": {"vision_feature_layer": 4}}, "vision_feature_layer"),
         ("llava", {"config": {"projector_hidden_act": "mish"}}, "projector_hidden_act"),
         ("llava", {"config": {"vision_config": {"model_type": "pixtral"}}}, "pixtral"),
-        ("llava", {"config": {"model_type": "qwen2_vl"}}, "llava_next, idefics3"),
+        ("llava", {"config": {"model_type": "pixtral"}}, "is not one of llava, "),
         ("llava-next", {"image_grid_pinpoints": [[56, 56]]}, "image_grid_pinpoints"),
         ("llava-next", {"config": {"vision_feature_select_strategy": "full"}}, "strategy"),
         ("idefics3", {"do_resize": False}, "do_resize"),
@@ -230,6 +264,24 @@ def test_tiling_bounds_the_work_for_any_shape(real, size):
 def test_regions_leave_out_what_is_cropped_and_what_is_padding(real, size, expected):
     family, _ = real
     assert family.regions(family.layout(size, "auto")) == expected
+
+
+def test_a_padded_image_is_seen_whole_unless_a_crop_cuts_into_it(load):
+    for size in (801, 400), (3, 700):
+        family, _ = load("llava", **PADDING)
+        assert family.regions(family.layout(size, "auto")) == [[(0, 0, *size)]]
+    family, _ = load("llava", **PADDING, size=112)
+    assert family.regions(family.layout((800, 600), "auto")) == [[(200, 100, 600, 500)]]
+
+
+@pytest.mark.parametrize("real", ["llava-onevision"], indirect=True)
+def test_padding_takes_any_image_that_it_can_in_bounded_time_and_memory(real):
+    family, _ = real
+    for size in (65535, 1), (1, 16384), (9000, 12000):
+        assert family.layout(size, "low").tiles == 1
+    for size in (1, 16385), (10**6, 1):
+        with pytest.raises(ValueError, match="too long and thin"):
+            family.layout(size, "low")
 
 
 def test_a_family_crosses_a_process_boundary(tiny):

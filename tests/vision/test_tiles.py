@@ -45,6 +45,19 @@ def test_equals_resizing_and_cropping_with_pillow(views):
     np.testing.assert_array_equal(tiles.cpu().numpy(), np.stack(expected), strict=True)
 
 
+@pytest.mark.parametrize("resample", range(6))
+@pytest.mark.parametrize("size", [(30, 21), (4, 21), (21, 21), (1, 2), (900, 1)], ids=str)
+def test_padding_in_strips_equals_padding_with_pillow(monkeypatch, size, resample):
+    monkeypatch.setattr("mmserve_vision.tiles._STRIP_PIXELS", 100)
+    image, side, colour = Image.fromarray(PIXELS).resize(size), max(size), (255, 116, 0)
+    square = Image.new("RGB", (side, side), colour)
+    square.paste(image, ((side - size[0]) // 2, (side - size[1]) // 2))
+
+    layout = Layout(size, (View(((SIDE, SIDE),), ((0, 0),), colour),), ())
+    (tile,) = cut_tiles(torch.tensor(np.asarray(image), device=DEVICE), layout, SIDE, resample)
+    np.testing.assert_array_equal(tile.cpu().numpy(), square.resize((SIDE, SIDE), resample))
+
+
 def test_resizes_that_views_share_are_done_once(monkeypatch):
     sizes = []
 

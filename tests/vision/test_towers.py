@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from torch.profiler import ProfilerActivity, profile
 
 from mmserve_vision.families import read_family
+from mmserve_vision.resampling import bilinear_taps, blend
 from mmserve_vision.tiles import cut_tiles
 from mmserve_vision.towers import Tower, build_tower
 from tests import checkpoints
@@ -59,6 +60,9 @@ def our_features(tower, family, image):
     layout = family.layout(image.size, "auto")
     pixels = torch.tensor(np.asarray(image), device=DEVICE)
     rows = tower(cut_tiles(pixels, layout, family.tile_size, family.resample)).flatten(0, 1)
+    if layout.resampling:
+        taps = bilinear_taps(family.grids_to_resample(layout), layout.resampling.size)
+        rows = torch.cat([rows, blend(rows, *(torch.from_numpy(t).to(DEVICE) for t in taps))])
     if tower.newline is not None:
         rows = torch.cat([rows, tower.newline[None]])  # NEWLINE is -1.
     return rows.float().cpu()[family.feature_rows(layout)]
@@ -106,6 +110,19 @@ def test_llava_options(checkpoint, changes):
     ours = our_features(load_tower(family, model.state_dict()), family, image)
     theirs = their_features(model, saved.oracle.processor, image)
     torch.testing.assert_close(ours, theirs, **TOLERANCE)
+
+
+@pytest.mark.parametrize(
+    ("shape", "size"), [((3, 27, 27), (14, 14)), ((1, 108, 162), (99, 66)), ((2, 1, 3), (7, 2))]
+)
+def test_resampling_equals_interpolate(shape, size):
+    generator = torch.Generator().manual_seed(0)
+    grids = torch.randperm(np.prod(shape), generator=generator).view(shape)
+    features = torch.randn(grids.numel(), 5, generator=generator)
+    ours = blend(features, *map(torch.from_numpy, bilinear_taps(grids.numpy(), size)))
+    maps = features[grids].permute(0, 3, 1, 2)
+    theirs = torch.nn.functional.interpolate(maps, size[::-1], mode="bilinear")
+    torch.testing.assert_close(ours, theirs.permute(0, 2, 3, 1).flatten(0, 2), **TOLERANCE)
 
 
 @pytest.mark.parametrize("prefix", ["", "model."])

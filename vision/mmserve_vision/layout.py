@@ -7,6 +7,7 @@ from msgspec import Struct
 Detail = Literal["low", "auto"]
 Size = tuple[int, int]  # width, height
 Box = tuple[int, int, int, int]  # left, top, right, bottom
+Rgb = tuple[int, int, int]
 
 NEWLINE = -1
 """In a list of feature rows: the family's learnt end-of-row vector instead of a tile's row."""
@@ -28,6 +29,23 @@ class View(Struct, frozen=True, array_like=True):
 
     There are none for a tower that takes the view whole.
     """
+    background: Rgb | None = None
+    """If given, the image is first centred on a square of this colour. All resizes are square."""
+
+
+class Resampling(Struct, frozen=True, array_like=True):
+    """Grids of the tiles' feature rows, each resized bilinearly once all tiles are encoded.
+
+    The results are numbered on from the last tile's rows: grid by grid, in reading order.
+    """
+
+    grids: int
+    size: Size
+    """The columns and rows of each result."""
+
+    @property
+    def rows(self) -> int:
+        return self.grids * self.size[0] * self.size[1]
 
 
 class Layout(Struct, frozen=True, array_like=True):
@@ -35,6 +53,7 @@ class Layout(Struct, frozen=True, array_like=True):
     views: tuple[View, ...]
     pieces: tuple[str | int, ...]
     """What replaces the image's marker in a prompt: text, and runs of so many feature rows."""
+    resampling: Resampling | None = None
 
     @property
     def tiles(self) -> int:
@@ -47,16 +66,17 @@ class Layout(Struct, frozen=True, array_like=True):
 
 
 def tile_regions(layout: Layout, tile_size: int) -> list[list[Box]]:
-    def box(x: int, y: int, resized: Size) -> Box:
-        left, right = _span(x, tile_size, resized[0], layout.size[0])
-        top, bottom = _span(y, tile_size, resized[1], layout.size[1])
+    def span(view: View, axis: int, start: int) -> list[int]:
+        original = layout.size[axis]
+        padded = max(layout.size) if view.background else original
+        edges = (at / view.resizes[-1][axis] * padded for at in (start, start + tile_size))
+        return [min(max(round(edge) - (padded - original) // 2, 0), original) for edge in edges]
+
+    def box(view: View, x: int, y: int) -> Box:
+        (left, right), (top, bottom) = span(view, 0, x), span(view, 1, y)
         return left, top, right, bottom
 
-    return [[box(x, y, view.resizes[-1]) for x, y in view.corners] for view in layout.views]
-
-
-def _span(start: int, length: int, resized: int, original: int) -> list[int]:
-    return [round(min(max(at / resized, 0), 1) * original) for at in (start, start + length)]
+    return [[box(view, x, y) for x, y in view.corners] for view in layout.views]
 
 
 class Work(NamedTuple):

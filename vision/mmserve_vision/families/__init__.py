@@ -5,17 +5,19 @@ from collections.abc import Callable
 from mmserve_vision.families.idefics3 import Idefics3, read_idefics3
 from mmserve_vision.families.llava import Llava, read_llava
 from mmserve_vision.families.llava_next import LlavaNext, read_llava_next
+from mmserve_vision.families.llava_onevision import LlavaOnevision, read_llava_onevision
 from mmserve_vision.families.qwen import Qwen
 from mmserve_vision.families.qwen_settings import read_qwen
 from mmserve_vision.families.settings import Json
 
 __all__ = ["MODEL_TYPES", "Family", "Idefics3", "Llava", "LlavaNext", "Qwen", "read_family"]
 
-Family = Llava | LlavaNext | Idefics3 | Qwen
+Family = Llava | LlavaNext | LlavaOnevision | Idefics3 | Qwen
 
 _READERS: dict[str, Callable[[Json, Json, Json], Family]] = {
     "llava": read_llava,
     "llava_next": read_llava_next,
+    "llava_onevision": read_llava_onevision,
     "idefics3": read_idefics3,
     "smolvlm": read_idefics3,
     "qwen2_vl": read_qwen,

@@ -12,6 +12,7 @@ Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "relu", "silu"]
 Colour = tuple[float, float, float]
 
 MAX_RESIZED_PIXELS = 2**25
+_MOST_PADDED = 8  # times that limit; it bounds the time, since padding is done in strips
 
 
 class Normalization(Struct, frozen=True):
@@ -53,6 +54,10 @@ class BaseFamily(Struct, frozen=True, tag_field="family"):
             _check_resizes(size, view)
         return layout
 
+    def detail_among(self, images: int, wanted: Detail) -> Detail:
+        """The detail that an image gets in a prompt with so many."""
+        return wanted
+
     def feature_rows(self, layout: Layout) -> NDArray[np.int32]:
         """For each of the layout's prompt rows: `tile * rows_per_tile + row`, or NEWLINE."""
         return np.arange(layout.tokens, dtype=np.int32)
@@ -77,7 +82,12 @@ class BaseFamily(Struct, frozen=True, tag_field="family"):
 
 def _check_resizes(size: Size, view: View) -> None:
     limit = max(MAX_RESIZED_PIXELS, size[0] * size[1])
-    previous_height = size[1]
+    previous_height = max(size) if view.background else size[1]
+    if view.background and max(size) * size[1] > _MOST_PADDED * limit:
+        raise ValueError(
+            f"a {size[0]}x{size[1]} image is too long and thin: this model pads it to a square, "
+            f"which may have at most {_MOST_PADDED * limit} pixels"
+        )
     for width, height in view.resizes:
         # Between the horizontal and the vertical pass, a picture has its old height.
         tallest = max(height, previous_height)

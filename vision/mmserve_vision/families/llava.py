@@ -1,4 +1,4 @@
-"""LLaVA-1.5: one tile from the middle of the image."""
+"""LLaVA-1.5 and LLaVA-Interleave: one tile, for which the image is cropped, padded or squeezed."""
 
 from typing import Any, Literal
 
@@ -16,7 +16,7 @@ from mmserve_vision.families.settings import (
     square,
 )
 from mmserve_vision.families.tiled import TiledFamily
-from mmserve_vision.layout import Detail, Layout, Size, View
+from mmserve_vision.layout import Detail, Layout, Rgb, Size, View
 
 _STYLES: dict[str, Literal["clip", "siglip"]] = {
     "clip_vision_model": "clip",
@@ -40,6 +40,8 @@ class BaseLlava(TiledFamily, frozen=True):
 class Llava(BaseLlava, frozen=True, tag="llava"):
     resize: int | Size
     """The length that the shorter side is scaled to, or a fixed size."""
+    background: Rgb | None = None
+    """If given, the image is first padded to a square in this colour."""
 
     @property
     def max_tiles(self) -> int:
@@ -47,11 +49,13 @@ class Llava(BaseLlava, frozen=True, tag="llava"):
 
     def _arrange(self, size: Size, detail: Detail) -> Layout:
         if isinstance(self.resize, int):
-            width, height = (int(self.resize * side / min(size)) for side in size)
+            sides = (1, 1) if self.background else size
+            width, height = (int(self.resize * side / min(sides)) for side in sides)
         else:
             width, height = self.resize
         corner = (width - self.tile_size) // 2, (height - self.tile_size) // 2
-        return Layout(size, (View(((width, height),), (corner,)),), (self.rows_per_tile,))
+        view = View(((width, height),), (corner,), self.background)
+        return Layout(size, (view,), (self.rows_per_tile,))
 
 
 class _Config(Struct):
@@ -93,13 +97,14 @@ def read_llava(config: Json, preprocessor: Json, processor: Json) -> Llava:
     name, final = ("crop_size", images.crop) if images.do_center_crop else ("size", images.resize)
     require(final == tile, name, final, f"the tower takes {tile}")
     # In the other classes, `do_pad` only evens out a batch.
-    pads_to_square = images.do_pad and images.kind == "Llava"
-    require(not pads_to_square, "do_pad", True, "images are cropped to a square, not padded")
+    base["background"] = images.background if images.do_pad and images.kind == "Llava" else None
 
     match images.resize:
         case {"shortest_edge": side, **others} if not others:
             return Llava(**base, resize=side)
         case {"width": width, "height": height, **others} if not others:
+            stays_square = width == height or not base["background"]
+            require(stays_square, "size", images.size, "with do_pad it must be a square")
             return Llava(**base, resize=(width, height))
     raise ValueError(
         f"size = {images.resize} is not supported: give shortest_edge, or height and width"

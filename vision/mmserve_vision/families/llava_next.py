@@ -5,7 +5,7 @@ differently for some sizes, and changes the number of tokens.
 """
 
 import math
-from typing import Annotated
+from typing import Annotated, Any
 
 import numpy as np
 from msgspec import Meta, Struct
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from mmserve_vision.families.llava import BaseLlava, read_base_llava
 from mmserve_vision.families.settings import (
+    ImageProcessor,
     Json,
     Side,
     parse,
@@ -34,14 +35,17 @@ class LlavaNext(BaseLlava, frozen=True, tag="llava_next"):
         overview = np.arange(self.rows_per_tile, dtype=np.int32)
         if layout.tiles == 1:
             return np.append(overview, np.int32(NEWLINE))
+        lines = np.pad(self._joined(layout), ((0, 0), (0, 1)), constant_values=NEWLINE)
+        return np.concatenate([overview, lines.ravel()], dtype=np.int32)
+
+    def _joined(self, layout: Layout) -> NDArray[np.int32]:
+        """The tiles' feature rows as one grid, [rows, columns]."""
         canvas, grid = self._best_canvas(layout.size), self.encoder.grid
         columns, rows = self._covered_patches(layout.size, canvas)
-        tile_y, y = np.divmod(np.arange(rows.start, rows.stop)[:, None], grid)
-        tile_x, x = np.divmod(np.arange(columns.start, columns.stop), grid)
+        tile_y, y = np.divmod(np.arange(rows.start, rows.stop, dtype=np.int32)[:, None], grid)
+        tile_x, x = np.divmod(np.arange(columns.start, columns.stop, dtype=np.int32), grid)
         tile = 1 + tile_y * (canvas[0] // self.tile_size) + tile_x
-        lines = np.full((len(rows), len(columns) + 1), NEWLINE, dtype=np.int32)
-        lines[:, :-1] = tile * self.rows_per_tile + y * grid + x
-        return np.concatenate([overview, lines.ravel()])
+        return tile * self.rows_per_tile + y * grid + x
 
     def _arrange(self, size: Size, detail: Detail) -> Layout:
         if detail == "low":
@@ -90,17 +94,25 @@ def _middle(length: int, covered: float) -> range:
 class _Pinpoints(Struct):
     image_grid_pinpoints: Annotated[
         tuple[tuple[Side, Side], ...], Meta(min_length=1, max_length=256)
-    ] = ((336, 672), (672, 336), (672, 672), (1008, 336), (336, 1008))  # height, width
+    ]  # height, width
+
+
+_DEFAULT_PINPOINTS = (336, 672), (672, 336), (672, 672), (1008, 336), (336, 1008)
 
 
 def read_llava_next(config: Json, preprocessor: Json, processor: Json) -> LlavaNext:
+    preprocessor = {"image_grid_pinpoints": _DEFAULT_PINPOINTS, **preprocessor}
     images = read_image_processor(preprocessor, "LlavaNext")
+    return LlavaNext(**read_anyres(config, images, preprocessor, processor))
+
+
+def read_anyres(
+    config: Json, images: ImageProcessor, preprocessor: Json, processor: Json
+) -> dict[str, Any]:
+    """The fields of LlavaNext."""
+    fields = read_base_llava(config, images, processor)
     pinpoints = parse(config, _Pinpoints, "the config").image_grid_pinpoints
-    family = LlavaNext(
-        **read_base_llava(config, images, processor),
-        canvases=tuple((width, height) for height, width in pinpoints),
-    )
-    side = family.tile_size
+    encoder, side = fields["encoder"], fields["encoder"].tile_size
     reason = f"the tower takes tiles of {side} pixels"
     require(images.resize in ({"shortest_edge": side}, square(side)), "size", images.size, reason)
     require(images.crop in ({}, square(side)), "crop_size", images.crop_size, reason)
@@ -113,9 +125,9 @@ def read_llava_next(config: Json, preprocessor: Json, processor: Json) -> LlavaN
         "the image processor has others",
     )
     require(
-        family.rows_per_tile == family.encoder.grid**2,
+        encoder.positions - fields["dropped_rows"] == encoder.grid**2,
         "vision_feature_select_strategy",
         config["vision_feature_select_strategy"],
         "tiles can only be joined if they have one row for each patch",
     )
-    return family
+    return fields | {"canvases": tuple((width, height) for height, width in pinpoints)}

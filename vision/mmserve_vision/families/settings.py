@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from mmserve_vision.families.base import Activation, Colour, Normalization
 from mmserve_vision.families.tiled import Encoder
+from mmserve_vision.layout import Rgb
 
 Json = dict[str, Any]
 Count = Annotated[int, Meta(ge=1, le=2**16)]
@@ -37,6 +38,7 @@ _CLASS_DEFAULTS: dict[str, Json] = {
     "CLIP": _CLIP,
     "Llava": _CLIP,
     "LlavaNext": _CLIP,
+    "LlavaOnevision": {**_CLIP_COLOURS, "size": {"height": 384, "width": 384}},
     "Siglip": {"size": {"height": 224, "width": 224}},
     "Idefics3": _IDEFICS3,
     "SmolVLM": _IDEFICS3,
@@ -73,6 +75,14 @@ class ImageProcessor(Struct, kw_only=True):
     @property
     def crop(self) -> dict[str, int]:
         return _sides(self.crop_size or {})
+
+    @property
+    def background(self) -> Rgb:
+        """The mean colour, which an image is padded with."""
+        red, green, blue = levels = [int(mean * 255) for mean in _colour(self.image_mean)]
+        is_colour = all(0 <= level <= 255 for level in levels)
+        require(is_colour, "image_mean", self.image_mean, "to pad with, it must be from 0 to 1")
+        return red, green, blue
 
     @property
     def normalization(self) -> Normalization:

@@ -1,8 +1,11 @@
 """Families whose tower takes square tiles of one size, each on its own."""
 
+import math
 from typing import Literal
 
+import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
 from mmserve_vision.families.base import Activation, BaseFamily
 from mmserve_vision.layout import Box, Layout, Size, View, Work, tile_regions
@@ -55,7 +58,16 @@ class TiledFamily(BaseFamily, frozen=True):
     def work(self, layout: Layout, itemsize: int) -> Work:
         tiles, (width, height) = layout.tiles, layout.size
         staged = 3 * (width * height + tiles * self.tile_size**2)
-        return Work(tiles, (self.tile_flops,) * tiles, staged)
+        slots, stages = tiles, (self.tile_flops,) * tiles
+        if resampling := layout.resampling:
+            # Into slots of their own, so that a failed step can do it again.
+            slots += math.ceil(resampling.rows / self.rows_per_tile)
+            stages += (8 * resampling.rows * self.text_width,)
+        return Work(slots, stages, staged)
+
+    def grids_to_resample(self, layout: Layout) -> NDArray[np.int32]:
+        """What the layout's resampling reads: [grids, rows, columns], as in `feature_rows`."""
+        raise NotImplementedError
 
     def _squeezed(self, *first: Size) -> View:
         """The whole image in one tile, whatever its shape."""

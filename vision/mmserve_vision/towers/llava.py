@@ -1,4 +1,4 @@
-"""The tower of LLaVA 1.5 and 1.6: every patch through a two-layer perceptron."""
+"""The tower of every LLaVA: every patch through a two-layer perceptron."""
 
 from torch import Tensor
 
