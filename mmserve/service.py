@@ -16,7 +16,7 @@ from mmserve.intake.grammars import Grammars
 from mmserve.intake.pictures import Pictures
 from mmserve.intake.quota import Lease, Quota
 from mmserve.settings import Settings
-from mmserve.supervisor.crew import Crew
+from mmserve.supervisor.fleet import Fleet
 from mmserve.supervisor.handles import OnLoading
 from mmserve.supervisor.journal import Call
 from mmserve.supervisor.quarantine import Quarantine
@@ -33,8 +33,8 @@ _NOT_NOW = {
 
 
 class Service:
-    def __init__(self, settings: Settings, checkpoint: Checkpoint, crew: Crew) -> None:
-        self.settings, self.checkpoint, self.crew = settings, checkpoint, crew
+    def __init__(self, settings: Settings, checkpoint: Checkpoint, fleet: Fleet) -> None:
+        self.settings, self.checkpoint, self.fleet = settings, checkpoint, fleet
         self.decoders, self.quota = DecoderPool(settings), Quota(settings)
         pictures = Pictures(self.decoders)
         self.adapters = Adapters(settings, checkpoint.spec)
@@ -49,7 +49,9 @@ class Service:
             checkpoint.eos_ids,
         )
         quarantine = Quarantine(settings.quarantine_seconds)
-        self.supervisor = Supervisor(checkpoint.tokenizer, pictures, quarantine, self.grammars)
+        self.supervisor = Supervisor(
+            checkpoint.tokenizer, pictures, quarantine, self.grammars, settings.dp_size
+        )
         faults = self.supervisor.metrics.faults
         self.decoders.on_fault = lambda kind: faults.labels(f"decoder_{kind}").inc()
         self._names: set[str] = set()
@@ -59,13 +61,13 @@ class Service:
 
     @property
     def state(self) -> State:
-        if self.crew.failed_starts:
+        if self.fleet.is_failing:
             return "failing"
         if not self.supervisor.plan:
             return "starting"
         if self._draining:
             return "draining"
-        return "serving" if self.supervisor.worker else "recovering"
+        return "serving" if self.supervisor.serving else "recovering"
 
     async def run(self, on_loading: OnLoading) -> None:
         """Serves until it is cancelled. Raises StartupError when no worker can start."""
@@ -73,7 +75,7 @@ class Service:
         try:
             if self.checkpoint.spec.vision:
                 self.decoders.start()
-            await self.crew.run(await self.adapters.start(), self.supervisor, on_loading)
+            await self.fleet.run(await self.adapters.start(), self.supervisor, on_loading)
         except StartupError as error:
             reason = str(error)
             raise
@@ -97,7 +99,7 @@ class Service:
             raise Unavailable(reason)
         return Lease(self.quota, request_id)
 
-    async def submit(self, drafts: list[Draft], lease: Lease) -> Call:
+    async def submit(self, drafts: list[Draft], lease: Lease, replica: int | None = None) -> Call:
         for draft in drafts:
             if draft.name in self._names:
                 raise InvalidRequest("rid", f"{draft.name!r} belongs to another live request")
@@ -107,7 +109,7 @@ class Service:
         orders = await self._door.admit(drafts, lease, self.supervisor.plan.pages * PAGE_SIZE)
         if self._ended:
             raise Unavailable(str(self._ended))
-        call = self.supervisor.start(orders, lease.origin)
+        call = self.supervisor.start(orders, lease.origin, replica)
         lease.callback(self.supervisor.fail, call.generations, Unavailable("the client left"))
         if self._aborted:  # perhaps while it was at the door
             self.supervisor.abort(self._aborted)

@@ -81,6 +81,11 @@ class Settings(Struct, frozen=True, kw_only=True):
         ),
     ] = False
 
+    # Several GPUs
+    dp_size: Annotated[
+        int, _flag("replicas of the model", "--dp", "--data-parallel-size", ge=1, le=64)
+    ] = 1
+
     # Adapters
     lora_paths: Annotated[
         tuple[str, ...], _flag("LoRA adapters, each a folder or a hub name: PATH or NAME=PATH")
@@ -152,3 +157,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     @property
     def model_name(self) -> str:
         return self.served_model_name or self.model_path
+
+    @property
+    def seats(self) -> int:
+        """The workers that serve at once, each of which needs a device or a share of one."""
+        return self.dp_size

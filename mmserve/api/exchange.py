@@ -8,12 +8,14 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol
 
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from mmserve.api import wire
 from mmserve.api.body import read_body
+from mmserve.api.placement import take_replica
 from mmserve.errors import RequestError
 from mmserve.intake.draft import Draft
 from mmserve.intake.quota import Lease
@@ -51,7 +53,8 @@ class Exchange(Response):
         self, service: Service, read: Callable[[Service, dict[str, Any]], Dialect]
     ) -> None:
         super().__init__()
-        self._service, self._read = service, partial(read, service)
+        self._service, self._read_dialect = service, partial(read, service)
+        self._replica: int | None = None
         self._patience = service.settings.client_timeout
         self._has_begun = False
         self._writing_since: float | None = None
@@ -70,6 +73,11 @@ class Exchange(Response):
                 "A call to %s failed (x-request-id %s).", scope["path"], scope["request_id"]
             )
             await self._refuse(RequestError("an internal error; the server's log has the cause"))
+
+    def _read(self, body: dict[str, Any]) -> Dialect:
+        replicas = self._service.settings.dp_size
+        self._replica = take_replica(Headers(scope=self._scope), body, replicas)
+        return self._read_dialect(body)
 
     async def _attend(self, dialect: Dialect, lease: Lease) -> None:
         """Answers until the client leaves or stops reading."""
@@ -93,7 +101,7 @@ class Exchange(Response):
         return since is not None and time.monotonic() - since > self._patience
 
     async def _answer(self, dialect: Dialect, lease: Lease) -> None:
-        call = await self._service.submit(dialect.drafts, lease)
+        call = await self._service.submit(dialect.drafts, lease, self._replica)
         dialect.drafts.clear()  # they hold the images as base64
         await self._follow(call, dialect)
         if dialect.stream:

@@ -36,8 +36,9 @@ class _Gauges(Collector):
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         service, supervisor = self._service, self._service.supervisor
-        load, standby = supervisor.load, service.crew.standby
-        pages = supervisor.plan.pages if supervisor.plan else 0
+        load, replicas = supervisor.load, supervisor.replicas
+        pages = sum(replica.plan.pages for replica in replicas if replica.plan)
+        spares = sum(bool(crew.standby and crew.standby.is_warm) for crew in service.fleet.crews)
         # The engine's own queue misses those whose images are being decoded, or whose worker died.
         waiting = max(0, service.quota.requests - load.running)
         usage = load.pages_in_use / pages if pages else 0
@@ -50,10 +51,14 @@ class _Gauges(Collector):
             ("mmserve_queued_bytes", "What counts against --max-queued-bytes", service.quota.bytes),
             ("mmserve_image_tiles_in_use", "Tiles that requests hold", load.feature_tiles_in_use),
             ("mmserve_quarantined_requests", "Requests now refused", len(supervisor.quarantine)),
-            ("mmserve_worker_ready", "1 while a worker serves", bool(supervisor.worker)),
-            ("mmserve_standby_ready", "1 while a spare is warm", bool(standby and standby.is_warm)),
+            ("mmserve_worker_ready", "Replicas whose worker serves", len(supervisor.serving)),
+            ("mmserve_standby_ready", "Replicas whose spare is warm", spares),
         ):
             yield GaugeMetricFamily(name, meaning, value)
+        live = GaugeMetricFamily("mmserve_replica_requests", "Live requests", labels=["replica"])
+        for replica in replicas:
+            live.add_metric([str(replica.rank)], len(replica.live))
+        yield live
         sizes = {"block_size": str(PAGE_SIZE), "num_gpu_blocks": str(pages)}
         yield _labelled("vllm:cache_config_info", "The KV cache's pages", sizes, 1)
         yield self._adapters()

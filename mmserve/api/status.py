@@ -3,6 +3,8 @@
 import asyncio
 import time
 import uuid
+from functools import reduce
+from operator import add
 from typing import Any
 
 import msgspec
@@ -15,7 +17,10 @@ from mmserve.api import wire
 from mmserve.engine.pages import PAGE_SIZE
 from mmserve.errors import Overloaded, RequestError
 from mmserve.intake.draft import Draft, FieldNames, SamplingFields
+from mmserve.ipc.messages import MemoryPlan
 from mmserve.service import Service
+from mmserve.supervisor.crew import Crew
+from mmserve.supervisor.replica import Replica
 
 _PROBE_SECONDS = 20
 _UNHEALTHY: dict[int | str, Any] = {503: {"description": "Not now"}}
@@ -117,24 +122,38 @@ def _model_info(service: Service) -> dict[str, Any]:
 
 
 def _server_info(service: Service) -> dict[str, Any]:
-    crew, supervisor = service.crew, service.supervisor
-    load, plan, standby = supervisor.load, supervisor.plan, crew.standby
-    info = msgspec.structs.asdict(service.settings) | {
+    crews, supervisor = service.fleet.crews, service.supervisor
+    common = msgspec.structs.asdict(service.settings) | {
         "version": __version__,
         "state": service.state,
-        "dp_size": 1,
         "tp_size": 1,
         "served_model_name": service.settings.model_name,
         "context_length": service.checkpoint.spec.context_length,
-        "engine_pids": [supervisor.worker.pid] if supervisor.worker else [],
-        "standby_pids": [standby.pid] if standby and standby.is_warm else [],
-        "keeper_pids": [crew.keeper.pid] if crew.keeper else [],
         "decoder_pids": service.decoders.pids,
         "grammar_pids": service.grammars.pids,
-        "engine_restarts": crew.restarts,
         "live_requests": service.quota.requests,
         "live_request_bytes": service.quota.bytes,
         "quarantined_requests": len(supervisor.quarantine),
+        "moved_requests": supervisor.moved_requests,
+    }
+    del common["api_key"]
+    parts = [_replica_info(crew, supervisor.replicas[crew.rank]) for crew in crews]
+    totals = {name: reduce(add, (part[name] for part in parts)) for name in parts[0]}
+    states = [
+        common | part | _plan_info(replica.plan) | {"dp_rank": replica.rank}
+        for part, replica in zip(parts, supervisor.replicas, strict=True)
+    ]
+    return common | totals | _plan_info(supervisor.plan) | {"internal_states": states}
+
+
+def _replica_info(crew: Crew, replica: Replica) -> dict[str, Any]:
+    """What adds up over the replicas."""
+    load, standby = replica.load, crew.standby
+    return {
+        "engine_pids": [replica.worker.pid] if replica.worker else [],
+        "standby_pids": [standby.pid] if standby and standby.is_warm else [],
+        "keeper_pids": [crew.keeper.pid] if crew.keeper else [],
+        "engine_restarts": crew.restarts,
         "running_requests": load.running,
         "waiting_requests": load.waiting,
         "kv_pages_in_use": load.pages_in_use,
@@ -143,15 +162,17 @@ def _server_info(service: Service) -> dict[str, Any]:
         "step_retries": load.step_retries,
         "out_of_memory_retries": load.out_of_memory_retries,
     }
-    del info["api_key"]
-    if plan:
-        info |= {
-            "device": plan.device,
-            "dtype": plan.dtype,
-            "chunked_prefill_size": plan.step_tokens,
-            "page_size": PAGE_SIZE,
-            "max_total_num_tokens": plan.pages * PAGE_SIZE,
-            "memory_plan": dict(plan.table),
-        }
-    # SGLang lists each scheduler's view here, and there is one.
-    return info | {"internal_states": [info]}
+
+
+def _plan_info(plan: MemoryPlan | None) -> dict[str, Any]:
+    if not plan:
+        return {}
+    return {
+        "device": plan.device,
+        "dtype": plan.dtype,
+        "chunked_prefill_size": plan.step_tokens,
+        "page_size": PAGE_SIZE,
+        "max_total_num_tokens": plan.pages * PAGE_SIZE,
+        "memory_plan": dict(plan.table),
+        "memory_budget": plan.budget_bytes,
+    }

@@ -34,12 +34,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    streams = arguments.streams
+    streams, settings = arguments.streams, read_settings(arguments)
     if streams is None:
-        streams = _GPU_STREAMS if _uses_a_gpu(read_settings(arguments).device) else _CPU_STREAMS
+        streams = _GPU_STREAMS if _uses_a_gpu(settings.device) else _CPU_STREAMS
     if streams < 1:
         sys.exit("mmserve: --streams must be at least 1")
-    chosen = [scenario for scenario in scenarios(streams) if scenario.name in arguments.faults]
+    chosen = [s for s in scenarios(streams, settings.dp_size) if s.name in arguments.faults]
     flags = [f"--watchdog-timeout={_WATCHDOG_SECONDS}", *repeat_flags(arguments)]
     flags += [f"--inject-fault={scenario.injection}" for scenario in chosen if scenario.injection]
     with launch(flags) as server:

@@ -66,11 +66,11 @@ def _exit_with_stdin() -> None:
 
 async def _serve(settings: Settings, listener: socket.socket) -> None:
     # Imports take seconds here and in the children, so the children start first.
-    from mmserve.supervisor.crew import Crew
+    from mmserve.supervisor.fleet import Fleet
 
     signal.signal(signal.SIGINT, signal.default_int_handler)  # Ctrl-C has to stop a download
-    crew = Crew(settings)
-    crew.spawn()
+    fleet = Fleet(settings)
+    fleet.spawn()
     try:
         with importing():
             from mmserve.intake.checkpoint import read_checkpoint
@@ -78,6 +78,6 @@ async def _serve(settings: Settings, listener: socket.socket) -> None:
             from mmserve.service import Service
 
             checkpoint = read_checkpoint(settings)
-        await serve(Service(settings, checkpoint, crew), listener)
+        await serve(Service(settings, checkpoint, fleet), listener)
     finally:
-        await crew.dismiss()
+        await fleet.dismiss()

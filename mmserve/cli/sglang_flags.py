@@ -41,8 +41,8 @@ IGNORED_OPTIONS = {
 }
 ONLY_VALUES = {
     ("1", _ONE_DEVICE): [
-        *("--tp-size", "--tp", "--tensor-parallel-size", "--dp-size", "--dp"),
-        *("--data-parallel-size", "--pp-size", "--nnodes"),
+        *("--tp-size", "--tp", "--tensor-parallel-size"),
+        *("--pp-size", "--nnodes"),
     ],
     ("0", _ONE_DEVICE): ["--node-rank"],
     ("0", "use --device cuda:N"): ["--base-gpu-id"],

@@ -53,10 +53,12 @@ async def run_drill(url: str, scenarios: list[Scenario], streams: int) -> AsyncI
             info = await _wait_for(http, _is_idle)
             if scenario.needs_images and not has_tower:
                 continue
-            if scenario.victims and not info[scenario.victims]:
+            if scenario.victims and not any(info[role] for role in scenario.victims):
+                continue
+            if scenario.needs_replicas and info["dp_size"] == 1:
                 continue
             if scenario.restarts and info["keeper_pids"]:
-                await _wait_for(http, lambda info: info["standby_pids"])
+                await _wait_for(http, lambda info: _all_have(info, "standby_pids"))
             yield await _play(http, scenario, [Bystander(question(image=i)) for i in images])
 
 
@@ -78,6 +80,8 @@ async def _play(http: httpx.AsyncClient, scenario: Scenario, bystanders: list[By
         problems.append(f"{restarts} worker restart(s), not {scenario.restarts}")
     if status == 200 and after["step_retries"] == before["step_retries"]:
         problems.append("the fault was never set off")
+    if scenario.needs_replicas and after["moved_requests"] == before["moved_requests"]:
+        problems.append("no request went on in another replica")
     pauses = [bystander.longest_pause(struck_at) for bystander in bystanders]
     return Result(
         fault=scenario.name,
@@ -95,9 +99,14 @@ async def _strike(http: httpx.AsyncClient, scenario: Scenario, before: Info) -> 
     """Returns once the server has dealt with the fault, with the culprit's status if any."""
     if not scenario.victims:
         return (await http.post(CHAT, json=scenario.request)).status_code
-    for pid in before[scenario.victims]:
-        os.kill(pid, signal.SIGKILL)
-    await _wait_for(http, lambda info: info["engine_pids"] not in ([], before["engine_pids"]))
+    target = max(before["internal_states"], key=lambda replica: replica["running_requests"])
+    for role in scenario.victims:
+        for pid in target[role][-1:]:
+            os.kill(pid, signal.SIGKILL)
+    gone: list[list[int]] = [[], target["engine_pids"]]
+    await _wait_for(
+        http, lambda info: info["internal_states"][target["dp_rank"]]["engine_pids"] not in gone
+    )
     return None
 
 
@@ -109,7 +118,11 @@ async def _wait_for(http: httpx.AsyncClient, condition: Callable[[Info], object]
 
 
 def _is_idle(info: Info) -> bool:
-    return info["state"] == "serving" and not info["live_requests"] + info["running_requests"]
+    return _all_have(info, "engine_pids") and not info["live_requests"] + info["running_requests"]
+
+
+def _all_have(info: Info, role: str) -> bool:
+    return all(replica[role] for replica in info["internal_states"])
 
 
 def _losses(bystanders: list[Bystander]) -> list[str]:

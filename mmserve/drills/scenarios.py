@@ -1,16 +1,16 @@
 """Each fault of the drill: how the server is rigged for it, what sets it off, what must follow."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from mmserve.drills.traffic import photo, question
 
 NAMES = (
     *("raise", "oom", "nan", "tower", "decoder", "batch"),
-    *("kill", "assert", "exit", "hang", "keeper"),
+    *("kill", "assert", "exit", "hang", "keeper", "replica"),
 )
 _FIRST_POISON = 204  # in common vocabularies, the ids from here are bytes that no template holds
 _TOWER_WIDTH, _DECODER_WIDTH = 333, 334
-_CROWD = 8
+_CROWD, _MOST_CHOICES = 8, 128
 
 
 class Scenario(NamedTuple):
@@ -20,28 +20,32 @@ class Scenario(NamedTuple):
     request: dict[str, Any] | None = None
     status: int | None = None
     """What the request must get."""
-    victims: Literal["engine_pids", "keeper_pids"] | None = None
-    """The field of /server_info that names the processes to kill."""
+    victims: tuple[str, ...] = ()
+    """The fields of /server_info that name the processes to kill, in the busiest replica."""
     restarts: int = 0
     needs_images: bool = False
+    needs_replicas: bool = False
 
 
-def scenarios(streams: int) -> list[Scenario]:
-    """Those that need no standby come first, and the one that ends the standby last."""
+def scenarios(streams: int, replicas: int) -> list[Scenario]:
+    """Those that need no standby come first, and those that end the standby last."""
     # One row more than the streams is spared, which the other faults' culprits take.
     batch = f"raise:batch:{streams + 1}"
+    crowd = min(_CROWD + streams - streams // replicas, _MOST_CHOICES)
+    everyone = ("keeper_pids", "standby_pids", "engine_pids")
     return [
         _poison_token("raise", _FIRST_POISON),
         _poison_token("oom", _FIRST_POISON + 1),
         _poison_token("nan", _FIRST_POISON + 2),
         _poison_image("tower", "raise", _TOWER_WIDTH, status=422),
         _poison_image("decoder", "exit", _DECODER_WIDTH, status=400),
-        Scenario("batch", batch, question(n=_CROWD, max_tokens=8), status=200),
-        Scenario("kill", victims="engine_pids", restarts=1),
+        Scenario("batch", batch, question(n=crowd, max_tokens=8), status=200),
+        Scenario("kill", victims=("engine_pids",), restarts=1),
         _poison_token("assert", _FIRST_POISON + 3, restarts=2),
         _poison_token("exit", _FIRST_POISON + 4, restarts=2),
         _poison_token("hang", _FIRST_POISON + 5, restarts=2),
-        Scenario("keeper", victims="keeper_pids", restarts=1),
+        Scenario("keeper", victims=("keeper_pids",), restarts=1),
+        Scenario("replica", victims=everyone, restarts=1, needs_replicas=True),
     ]
 
 

@@ -42,6 +42,22 @@ class SharedStore(Struct, frozen=True):
     checksum: int
 
 
+class Survey(Message):
+    """Comes before `Boot` to whoever will load the weights, if the server has several seats."""
+
+    settings: Settings
+    seat: int
+
+
+class Room(Message):
+    device: str
+    sharers: int
+    """The seats on this device."""
+    allowed_bytes: int
+    """To all of them together."""
+    free_bytes: int
+
+
 class Boot(Message):
     """To the keeper or a worker. A worker's first descriptor is its flight recorder."""
 
@@ -49,6 +65,8 @@ class Boot(Message):
     spec: ModelSpec
     store: SharedStore | None = None
     """None tells a worker to load the weights itself."""
+    budget_bytes: int | None = None
+    """None is all that the settings allow."""
 
 
 class Loading(Message):
@@ -215,6 +233,9 @@ class AdapterRead(Message):
     refusal: str | None = None
 
 
-ToWorker = Boot | Activate | Submit | Abort | Mask | Pixels | AddAdapter | DropAdapter | FlushCaches
-FromWorker = Loading | Ready | Warm | Active | Fatal | NeedPixels | Progress | Retrying
-FromKeeper = Loading | Stored | Fatal
+ToKeeper = Survey | Boot
+ToWorker = (
+    ToKeeper | Activate | Submit | Abort | Mask | Pixels | AddAdapter | DropAdapter | FlushCaches
+)
+FromWorker = Room | Loading | Ready | Warm | Active | Fatal | NeedPixels | Progress | Retrying
+FromKeeper = Room | Loading | Stored | Fatal

@@ -16,7 +16,7 @@ import uvloop
 from mmserve.errors import Unavailable
 from mmserve.settings import Settings
 from mmserve.sockets import allow_many_connections
-from mmserve.supervisor.crew import Crew
+from mmserve.supervisor.fleet import Fleet
 
 _CLOSED = "the engine is closed"
 
@@ -27,7 +27,7 @@ class Host:
     def __init__(self, settings: Settings) -> None:
         """Returns once the model serves."""
         allow_many_connections()  # each decoded image is a descriptor too
-        self._crew, self._pid = Crew(settings), os.getpid()
+        self._fleet, self._pid = Fleet(settings), os.getpid()
         self._loop, self._closing = uvloop.new_event_loop(), asyncio.Event()
         self._lock, self._is_closed = threading.Lock(), False
         self._thread = threading.Thread(target=self._live, name="mmserve", daemon=True)
@@ -65,11 +65,11 @@ class Host:
         from mmserve.service import Service
 
         # On the caller's thread, where Ctrl-C can stop a download.
-        self.service = Service(settings, read_checkpoint(settings), self._crew)
+        self.service = Service(settings, read_checkpoint(settings), self._fleet)
         self.submit(self._serve).result()
 
     async def _spawn(self) -> None:
-        self._crew.spawn()
+        self._fleet.spawn()
 
     async def _serve(self) -> None:
         self._running = asyncio.create_task(self.service.run(lambda _: None))
@@ -100,4 +100,4 @@ class Host:
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
-        await self._crew.dismiss()
+        await self._fleet.dismiss()

@@ -1,10 +1,7 @@
 """The memory plan: everything else is counted first, and the KV cache gets the rest."""
 
-from contextlib import suppress
 from math import prod
-from pathlib import Path
 
-import psutil
 import torch
 
 from mmserve.engine.pages import PAGE_SIZE, pages_for
@@ -15,6 +12,7 @@ from mmserve.models.model import Model
 from mmserve.models.quantization.layers import quantized_projections
 from mmserve.models.spec import ModelSpec
 from mmserve.runner.buckets import HEAD_ROWS, MAX_GRAPH_TOKENS
+from mmserve.runner.placement import measure_memory, select_device
 from mmserve.settings import MIB, Settings
 from mmserve_kernels import lora
 from mmserve_kernels.matmul_shapes import SPLIT_SCRATCH_BYTES
@@ -30,19 +28,6 @@ _CPU_CACHE_TOKENS = 65536
 _MOST_NARROWED_BYTES = 2048 * MIB  # which take a new worker 15 s to make
 
 
-def select_device(name: str) -> torch.device:
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    index = int(name.partition(":")[2] or 0)
-    if index >= torch.cuda.device_count():
-        raise StartupError(
-            f"--device {name}: PyTorch sees {torch.cuda.device_count()} CUDA devices; "
-            "use --device cpu to run without one"
-        )
-    torch.cuda.set_device(index)
-    return torch.device("cuda", index)
-
-
 def page_bytes(spec: ModelSpec, dtype: torch.dtype) -> int:
     decoder = spec.decoder
     return 2 * decoder.layers * decoder.kv_heads * PAGE_SIZE * decoder.head_size * dtype.itemsize
@@ -56,7 +41,9 @@ def feature_shape(spec: ModelSpec, tiles: int) -> tuple[int, int, int]:
     return vision.feature_levels, (tiles + 1) * vision.rows_per_tile + 1, width
 
 
-def plan_memory(settings: Settings, spec: ModelSpec, model: Model) -> MemoryPlan:
+def plan_memory(
+    settings: Settings, spec: ModelSpec, model: Model, budget: int | None = None
+) -> MemoryPlan:
     device = select_device(settings.device)
     on_gpu = device.type == "cuda"
     dtype_name = _select_dtype(settings.dtype, spec, on_gpu)
@@ -105,14 +92,15 @@ def plan_memory(settings: Settings, spec: ModelSpec, model: Model) -> MemoryPlan
         "keeper": (_CUDA_CONTEXT_BYTES if on_gpu else _PYTHON_PROCESS_BYTES) * (workers - 1),
     }
 
-    budget = _budget(settings, device)
+    if budget is None:
+        budget = min(measure_memory(settings, device))  # never what another process holds
     pages = min(
         (budget - sum(table.values())) // page_bytes(spec, cache_dtype) - 1,
         _useful_pages(settings, spec, on_gpu),
     )
     table = {name: size for name, size in table.items() if size}
     if pages < 1:
-        raise StartupError(_explain_shortfall(table, budget))
+        raise StartupError(_explain_shortfall(table, budget, settings.seats))
     table["KV cache"] = (pages + 1) * page_bytes(spec, cache_dtype)
     return MemoryPlan(
         device=str(device),
@@ -186,22 +174,11 @@ def _useful_pages(settings: Settings, spec: ModelSpec, on_gpu: bool) -> int:
     return pages_for(max(spec.context_length, _CPU_CACHE_TOKENS))
 
 
-def _budget(settings: Settings, device: torch.device) -> int:
-    """The server's share of the device, but never memory that another process holds."""
-    if device.type == "cuda":
-        free, total = torch.cuda.mem_get_info(device)
-        return min(int((settings.mem_fraction_static or 0.9) * total), free)
-    host = psutil.virtual_memory()
-    total = host.total
-    with suppress(OSError, ValueError):
-        total = min(total, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return min(int((settings.mem_fraction_static or 0.6) * total), host.available)
-
-
-def _explain_shortfall(table: dict[str, int], budget: int) -> str:
+def _explain_shortfall(table: dict[str, int], budget: int, seats: int) -> str:
     parts = ", ".join(f"{name} {size / 2**30:.2f}" for name, size in table.items())
+    who = "the server" if seats == 1 else f"each of the {seats} workers"
     return (
-        f"the server needs {sum(table.values()) / 2**30:.2f} GiB before any KV cache ({parts}), "
+        f"{who} needs {sum(table.values()) / 2**30:.2f} GiB before any KV cache ({parts}), "
         f"but may use only {budget / 2**30:.2f} GiB. Raise --mem-fraction-static or free the "
         "memory that other processes hold; or lower --chunked-prefill-size, "
         "--max-running-requests, --image-cache-tiles, --max-pixels or --max-loras-per-batch; "

@@ -41,7 +41,7 @@ class Store:
     def load(cls, boot: Boot, channel: Channel) -> "Store":
         """Loads the weights into memory of this process's own."""
         model = Model(boot.spec)
-        plan = plan_memory(boot.settings, boot.spec, model)
+        plan = plan_memory(boot.settings, boot.spec, model, boot.budget_bytes)
         sizes = _block_sizes(boot.spec, plan, model)
         weights = torch.zeros(sizes[0], dtype=torch.uint8, device=plan.device)
         pool = torch.empty(sizes[1], dtype=torch.uint8, device=plan.device)
@@ -53,7 +53,7 @@ class Store:
     def load_shared(cls, boot: Boot, channel: Channel) -> tuple[SharedStore, list[int]]:
         """Loads the weights into memory that lives as long as this process, for others to map."""
         model = Model(boot.spec)
-        plan = plan_memory(boot.settings, boot.spec, model)
+        plan = plan_memory(boot.settings, boot.spec, model, boot.budget_bytes)
         sizes, device = _block_sizes(boot.spec, plan, model), torch.device(plan.device)
         descriptors = [shared_memory.allocate(size, device) for size in sizes]
         weights = shared_memory.map_block(descriptors[0], sizes[0], device).zero_()

@@ -38,8 +38,8 @@ from mmserve.ipc.recorder import Recorder
 from mmserve.runner.adapter_pool import AdapterPool, Mapped
 from mmserve.runner.injector import FaultyRunner
 from mmserve.runner.last_words import last_words
-from mmserve.runner.memory import select_device
 from mmserve.runner.picture import Picture
+from mmserve.runner.placement import await_boot, select_device
 from mmserve.runner.runner import ModelRunner
 from mmserve.runner.store import Store
 from mmserve.runner.uploader import Uploader
@@ -61,7 +61,7 @@ class _Filled(NamedTuple):
 def main(sock: socket.socket) -> None:
     channel = Channel(sock, ToWorker)
     with last_words(channel), torch.inference_mode():
-        boot, descriptors = channel.receive()
+        boot, descriptors = await_boot(channel)
         worker = Worker(channel, boot, descriptors)
         close_all(descriptors)
         worker.run()
@@ -73,6 +73,8 @@ class Worker:
         device = select_device(boot.store.plan.device if boot.store else boot.settings.device)
         if device.type == "cuda":
             torch.cuda.set_stream(torch.cuda.Stream())  # the default one cannot be captured
+        else:
+            torch.set_num_threads(max(1, torch.get_num_threads() // boot.settings.seats))
         if boot.store:
             self._store = Store.attach(boot.spec, boot.store, descriptors[1:])
         else:

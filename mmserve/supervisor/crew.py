@@ -1,4 +1,4 @@
-"""Keeps one worker serving: the keeper, the standby, the watchdog and the takeover.
+"""Keeps one replica serving: the keeper, the standby, the watchdog and the takeover.
 
 The fence: a worker is activated only after the one before it has been killed and reaped.
 """
@@ -11,10 +11,10 @@ from typing import Any, NoReturn, Protocol
 import msgspec
 
 from mmserve.errors import StartupError
-from mmserve.ipc.messages import Activate, Active, Boot, MemoryPlan
+from mmserve.ipc.messages import Activate, Active, Boot, MemoryPlan, Room, Survey
 from mmserve.models.spec import ModelSpec
 from mmserve.settings import Settings
-from mmserve.supervisor.handles import Death, Died, Keeper, OnLoading, Worker
+from mmserve.supervisor.handles import Death, Died, Keeper, OnLoading, Outage, Worker
 
 _MAX_FAILED_STARTS = 3
 _PATROL_SECONDS = 0.1
@@ -24,17 +24,21 @@ log = logging.getLogger(__name__)
 
 
 class Listener(Protocol):
-    def activation(self) -> Activate: ...
+    def activation(self, rank: int) -> Activate: ...
 
-    def on_active(self, worker: Worker, plan: MemoryPlan) -> None: ...
+    def on_active(self, rank: int, worker: Worker, plan: MemoryPlan) -> None: ...
 
-    def on_message(self, message: Any) -> None: ...
+    def on_message(self, rank: int, message: Any) -> None: ...
 
-    def on_death(self, death: Death) -> None: ...
+    def on_death(self, rank: int, death: Death) -> None: ...
+
+    def on_outage(self, rank: int, outage: Outage) -> None: ...
 
 
 class Crew:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, rank: int, surveyed: asyncio.Barrier) -> None:
+        self.rank, self._surveyed = rank, surveyed
+        self._first_budget: int | None = None
         self._settings = msgspec.structs.replace(settings, api_key=None)  # the children get these
         self._shares = not settings.no_standby
         self.keeper: Keeper | None = None
@@ -42,7 +46,7 @@ class Crew:
         self.standby: Worker | None = None
         self.restarts = 0
         self.failed_starts = 0
-        self._has_served = False
+        self.has_served = False
         self._standby_watch: asyncio.Task[None] | None = None
 
     def spawn(self) -> None:
@@ -50,10 +54,12 @@ class Crew:
         if self._shares:
             self.keeper = self.keeper or Keeper()
         self.worker = self.worker or self._new_worker()
-        if self._shares and not self._has_served:
+        if self._shares and not self.has_served:
             self.standby = self.standby or self._new_worker()
 
-    async def run(self, spec: ModelSpec, listener: Listener, on_loading: OnLoading) -> NoReturn:
+    async def run(
+        self, spec: ModelSpec, listener: Listener, on_loading: OnLoading | None
+    ) -> NoReturn:
         """Raises StartupError when no worker can start."""
         while True:
             worker = await self._recruit(spec, listener, on_loading)
@@ -62,10 +68,10 @@ class Crew:
                 self._standby_watch = asyncio.create_task(self._keep_a_standby(spec))
             try:
                 while True:
-                    listener.on_message((await worker.receive())[0])
+                    listener.on_message(self.rank, (await worker.receive())[0])
             except Died as died:
                 self.restarts += 1
-                listener.on_death(self._examine(worker, died, self.restarts))
+                listener.on_death(self.rank, self._examine(worker, died))
             finally:
                 watchdog.cancel()
             await worker.dismiss()
@@ -80,45 +86,68 @@ class Crew:
             await self.keeper.end()
         self.keeper = self.worker = self.standby = None
 
-    def _examine(self, worker: Worker, died: Died, number: int) -> Death:
+    def _examine(self, worker: Worker, died: Died) -> Death:
+        number = self.restarts * self._settings.dp_size + self.rank  # unique among all replicas
         if self.keeper and not self.keeper.alive:
             return Death(number, _KEEPER_DIED, True, worker.unreported_steps())
         return Death(number, str(died), died.killed, worker.unreported_steps())
 
-    async def _recruit(self, spec: ModelSpec, listener: Listener, on_loading: OnLoading) -> Worker:
+    async def _recruit(
+        self, spec: ModelSpec, listener: Listener, on_loading: OnLoading | None
+    ) -> Worker:
         while True:
             if self.keeper and self.keeper.store and not self.keeper.alive:
                 await self.dismiss()
             from_scratch = not (self.keeper and self.keeper.store)
+            if not (self.worker and self.worker.plan and self.worker.alive):
+                outage = Outage.FAILING if self.failed_starts else Outage.STARTING
+                listener.on_outage(self.rank, outage)
             try:
                 worker, plan = await self._prepare(spec, on_loading)
-                await self._activate(worker, listener.activation())
+                await self._activate(worker, listener.activation(self.rank))
             except Died as died:
                 await self.dismiss()
                 await self._note_failed_start(died, from_scratch)
                 continue
-            self.failed_starts, self._has_served = 0, True
-            listener.on_active(worker, plan)
+            self.failed_starts, self.has_served = 0, True
+            listener.on_active(self.rank, worker, plan)
             return worker
 
-    async def _prepare(self, spec: ModelSpec, on_loading: OnLoading) -> tuple[Worker, MemoryPlan]:
+    async def _prepare(
+        self, spec: ModelSpec, on_loading: OnLoading | None
+    ) -> tuple[Worker, MemoryPlan]:
         if self.worker and not self.worker.alive:
             await self.worker.dismiss()
             self.worker = None
         self.spawn()
         assert self.worker
-        if self.keeper and not self.keeper.store:
-            await self.keeper.load(Boot(self._settings, spec), on_loading)
+        if not self.keeper:
+            self.worker.boot(await self._order_to_load(self.worker, spec), [])
+        elif not self.keeper.store:
+            await self.keeper.load(await self._order_to_load(self.keeper, spec), on_loading)
         for worker in filter(None, (self.worker, self.standby)):
             self._boot(worker, spec)
         # At first everything is warmed. Later, streams are waiting, and graphs can come after.
-        plan = await self.worker.become_ready(on_loading, warm=not self._has_served)
+        plan = await self.worker.become_ready(on_loading, warm=not self.has_served)
         if self.standby:
             await self.standby.become_ready(None, warm=True)
         return self.worker, plan
 
+    async def _order_to_load(self, loader: Keeper | Worker, spec: ModelSpec) -> Boot:
+        """Those who share a device split what is free before any of them has taken its part."""
+        if self._settings.seats == 1:
+            return Boot(self._settings, spec)
+        loader.send(Survey(self._settings, self.rank))
+        room, _ = await loader.expect(Room, None)
+        budget = min(room.allowed_bytes, room.free_bytes)
+        if self._first_budget is None:
+            self._first_budget = budget // room.sharers
+            await self._surveyed.wait()
+        settings = msgspec.structs.replace(self._settings, device=room.device)
+        return Boot(settings, spec, budget_bytes=min(budget, self._first_budget))
+
     async def _activate(self, worker: Worker, order: Activate) -> None:
-        worker.channel.send(order)
+        worker.send(order)
         watchdog = asyncio.create_task(self._watch(worker))
         try:
             await worker.expect(Active, None)
@@ -130,12 +159,12 @@ class Crew:
             log.warning("CUDA IPC is refused here (%s), so there will be no standby.", died)
             self._shares = False
             return
-        if died.remedy == "reconfigure" and not self._has_served:
+        if died.remedy == "reconfigure" and not self.has_served:
             raise StartupError(str(died))
         self.failed_starts += from_scratch
-        if self.failed_starts == _MAX_FAILED_STARTS:
+        if self.failed_starts >= _MAX_FAILED_STARTS:
             raise StartupError(
-                f"no engine worker could start in {_MAX_FAILED_STARTS} tries: {died}"
+                f"no engine worker could start in {self.failed_starts} tries: {died}"
             )
         log.error("A worker could not start: %s. Reloading everything.", died)
         await asyncio.sleep(self.failed_starts)

@@ -3,7 +3,8 @@
 import asyncio
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from typing import Any, NamedTuple, TypeVar
 
 from mmserve.ipc.channel import close_all
@@ -39,6 +40,14 @@ class Death(NamedTuple):
     """The steps that the worker had begun and not reported."""
 
 
+class Outage(Enum):
+    """Why a replica will have no worker for a while. A standby's takeover is too short to count."""
+
+    NONE = auto()
+    STARTING = auto()
+    FAILING = auto()
+
+
 class Died(Exception):
     def __init__(self, words: Fatal, killed: bool = False) -> None:
         super().__init__(words.reason)
@@ -52,6 +61,9 @@ class _Handle(Child):
         except OSError as error:
             raise Died(Fatal(f"cannot start a process: {error}")) from error
         self._our_reason: str | None = None
+
+    def send(self, message: Message, descriptors: Sequence[int] = ()) -> None:
+        self.channel.send(message, descriptors)
 
     def execute(self, reason: str) -> None:
         self._our_reason = self._our_reason or reason
@@ -90,7 +102,7 @@ class Keeper(_Handle):
         self.store: SharedStore | None = None
         self.descriptors: list[int] = []
 
-    async def load(self, boot: Boot, on_loading: OnLoading) -> None:
+    async def load(self, boot: Boot, on_loading: OnLoading | None) -> None:
         self.channel.send(boot)
         stored, self.descriptors = await self.expect(Stored, on_loading)
         self.store = stored.store

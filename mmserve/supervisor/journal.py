@@ -40,7 +40,7 @@ class Generation:
         self.alone_until = 0
         self.mask = Mask(id, 0, order.first_mask) if order.grammar else None
         self.match = Match(order.grammar, order.name, id) if order.grammar else None
-        self.call = call
+        self.call, self.replica = call, 0
         self._stream = TextStream(tokenizer, order.text_rules)
 
     @property

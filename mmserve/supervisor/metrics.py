@@ -29,13 +29,13 @@ class Metrics:
         self._preemptions = counter("preemptions", "Times that a request gave up its KV pages")
         self.faults = counter("faults", "Faults, also those that no client noticed", "kind")
         self.convictions = counter("convictions", "Requests that failed even when they ran alone")
-        self._replays = counter("replayed_requests", "Requests that a new worker took over")
+        self.replays = counter("replayed_requests", "Requests that a new worker took over")
         self._first_token = histogram("time_to_first_token", "From arrival to the first token")
         self._per_token = histogram(
             "time_per_output_token", "An answer's mean time between tokens", _TOKEN_SECONDS
         )
         self._duration = histogram("request_duration", "From arrival to the last token")
-        self._recovery = histogram("recovery", "From a worker's death until the next one serves")
+        self.recovery = histogram("recovery", "From a worker's death until the next one serves")
         # A series that first appears at 1 shows no increase, so all begin at 0.
         for family, labels in (
             (self._outcomes, _OUTCOMES),
@@ -44,20 +44,17 @@ class Metrics:
         ):
             for label in labels:
                 family.labels(label)
-        self._counted = _totals(Load())
         self._worker_counters = (  # in the order of `_totals`
             self._preemptions,
             *map(self.faults.labels, ("step_error", "out_of_memory", "not_finite")),
             *map(self._image_lookups.labels, ("hit", "miss")),
         )
-        self._died_at: float | None = None
 
-    def on_step(self, progress: Progress) -> None:
+    def on_step(self, progress: Progress, before: Load) -> None:
         self._generated.inc(sum(token.id is not None for token in progress.tokens))
-        if (totals := _totals(progress.load)) != self._counted:
-            for counter, now, was in zip(self._worker_counters, totals, self._counted, strict=True):
+        if (totals := _totals(progress.load)) != (counted := _totals(before)):
+            for counter, now, was in zip(self._worker_counters, totals, counted, strict=True):
                 counter.inc(now - was)
-            self._counted = totals
 
     def on_first_token(self, generation: Generation, token: Token) -> None:
         generation.first_token_at = time.monotonic()
@@ -74,15 +71,6 @@ class Metrics:
         self._duration.observe(now - generation.origin.arrived_at)
         if gaps > 0:
             self._per_token.observe((now - generation.first_token_at) / gaps)
-
-    def on_death(self) -> None:
-        self.faults.labels("worker_death").inc()
-        self._died_at, self._counted = time.monotonic(), _totals(Load())
-
-    def on_active(self, requests: int) -> None:
-        if self._died_at is not None:
-            self._recovery.observe(time.monotonic() - self._died_at)
-            self._replays.inc(requests)
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"mmserve_{name}", meaning, labels, registry=self.registry)

@@ -1,10 +1,17 @@
-"""Hands orders to whichever worker is active, and replays them from the journal when it dies."""
+"""Hands orders to the replicas' workers, and replays them from the journal when one dies.
+
+A request that may have killed a worker stays with that replica until it is cleared or convicted,
+and so do its copies: it costs the other replicas nothing. All others move on if the wait is long.
+"""
 
 import asyncio
 import logging
+import time
 from collections.abc import Container, Coroutine, Iterable
 from itertools import count
 from typing import Any
+
+from msgspec.structs import astuple
 
 from mmserve.errors import Convicted, RequestError, Unavailable
 from mmserve.intake.draft import Order
@@ -14,10 +21,7 @@ from mmserve.intake.pool import BadInput
 from mmserve.intake.quota import Origin
 from mmserve.intake.tokenizer import Tokenizer
 from mmserve.ipc.messages import (
-    Abort,
     Activate,
-    AddAdapter,
-    DropAdapter,
     FlushCaches,
     Load,
     Mask,
@@ -28,10 +32,12 @@ from mmserve.ipc.messages import (
     Retrying,
 )
 from mmserve.supervisor.blame import MAX_UNEXPLAINED_DEATHS, Verdict, close_case, judge
-from mmserve.supervisor.handles import Death, Worker
+from mmserve.supervisor.handles import Death, Outage, Worker
 from mmserve.supervisor.journal import Call, Finish, Generation
 from mmserve.supervisor.metrics import Metrics
 from mmserve.supervisor.quarantine import Quarantine
+from mmserve.supervisor.replica import Replica
+from mmserve.supervisor.router import Router
 from mmserve_vision.layout import Size
 
 _DECODE_TRIES = 2
@@ -43,29 +49,42 @@ log = logging.getLogger(__name__)
 
 class Supervisor:
     def __init__(
-        self, tokenizer: Tokenizer, pictures: Pictures, quarantine: Quarantine, grammars: Grammars
+        self,
+        tokenizer: Tokenizer,
+        pictures: Pictures,
+        quarantine: Quarantine,
+        grammars: Grammars,
+        replicas: int = 1,
     ) -> None:
         self._grammars = grammars
         self._tokenizer, self._pictures, self.quarantine = tokenizer, pictures, quarantine
-        self.worker: Worker | None = None
+        self.replicas = [Replica(rank) for rank in range(replicas)]
+        self._router = Router(self.replicas)
         self.plan: MemoryPlan | None = None
+        """The smallest replica's, once all have served: a request must fit wherever it goes."""
         self.has_served = asyncio.Event()
-        self.load = Load()
-        self.steps = 0
+        self.steps = self.moved_requests = 0
         self.metrics = Metrics()
         self._live: dict[int, Generation] = {}
-        self._users_of: dict[bytes, dict[Generation, None]] = {}  # by an image's digest
-        self._sent_adapters: set[bytes] = set()
         self._ids = count(1)
-        self._verdict, self._cause = Verdict(), ""
         self._errands: set[asyncio.Task[None]] = set()
-        self._inquest: asyncio.TimerHandle | None = None
 
     @property
     def live(self) -> Iterable[Generation]:
         return self._live.values()
 
-    def start(self, orders: list[Order], origin: Origin | None = None) -> Call:
+    @property
+    def load(self) -> Load:
+        return Load(*map(sum, zip(*(astuple(each.load) for each in self.replicas), strict=True)))
+
+    @property
+    def serving(self) -> list[Replica]:
+        return [replica for replica in self.replicas if replica.worker]
+
+    def start(
+        self, orders: list[Order], origin: Origin | None = None, rank: int | None = None
+    ) -> Call:
+        """`rank` names the replica that the client wants, which it gets if that one serves."""
         for order in orders:
             if order in self.quarantine:
                 raise Convicted(
@@ -77,16 +96,12 @@ class Supervisor:
             generation = Generation(next(self._ids), index, order, call, self._tokenizer)
             call.generations.append(generation)
             self._live[generation.id] = generation
-            for digest in order.pictures:
-                self._users_of.setdefault(digest, {})[generation] = None
-            if self.worker:
-                self._submit(self.worker, generation)
+        self._place(call.generations, rank)
         return call
 
     def drop_adapter(self, digest: bytes) -> None:
-        if self.worker and digest in self._sent_adapters:
-            self._sent_adapters.remove(digest)
-            self.worker.channel.send(DropAdapter(digest))
+        for replica in self.replicas:
+            replica.drop_adapter(digest)
 
     def fail(self, generations: Iterable[Generation], error: RequestError) -> None:
         for generation in list(generations):
@@ -107,80 +122,123 @@ class Supervisor:
         """False while requests run. The worker reads this before any later request."""
         if self._live:
             return False
-        if self.worker:  # the next one starts with nothing cached
-            self.worker.channel.send(FlushCaches())
+        for replica in self.serving:  # a new worker starts with nothing cached
+            replica.send(FlushCaches())
+            self._router.forget(replica)
         return True
 
-    def _submit(self, worker: Worker, generation: Generation) -> None:
-        adapter = generation.order.adapter
-        if adapter and adapter.packed.digest not in self._sent_adapters:
-            try:
-                worker.channel.send(AddAdapter(adapter.packed), [adapter.descriptor])
-            except OSError as error:
-                self._fail_and_log(generation, Unavailable(f"cannot pass on the adapter: {error}"))
-                return
-            self._sent_adapters.add(adapter.packed.digest)
-        worker.channel.send(generation.submission())
-        if generation.mask:
-            worker.channel.send(generation.mask)
+    def _place(self, generations: list[Generation], rank: int | None = None) -> None:
+        replica, previous = self.replicas[0], None
+        for generation in generations:
+            # One prompt's choices stay together: they share its pages, and any fault in it.
+            if len(self.replicas) > 1 and not _is_same_prompt(generation, previous):
+                replica, previous = self._choose(generation.order, rank), generation
+            replica.add(generation)
+            self._submit(replica, generation)
+
+    def _choose(self, order: Order, rank: int | None) -> Replica:
+        sound = [replica for replica in self.replicas if replica.outage != Outage.FAILING]
+        serving = self.serving
+        candidates = (
+            [replica for replica in sound if replica.suspects(order)]
+            or [replica for replica in serving if replica.rank == rank]
+            or serving
+            or sound
+            or self.replicas
+        )
+        return self._router.choose(order.request, candidates)
+
+    def _submit(self, replica: Replica, generation: Generation) -> None:
+        try:
+            replica.submit(generation)
+        except OSError as error:
+            self._fail_and_log(generation, Unavailable(f"cannot pass on the adapter: {error}"))
 
     def _forget(self, generation: Generation, tell_worker: bool) -> None:
         del self._live[generation.id]
+        self.replicas[generation.replica].remove(generation, tell_worker)
         self.metrics.on_finish(generation)
         close_case(generation, self._live.values())
-        for digest in generation.order.pictures:
-            del self._users_of[digest][generation]
-            if not self._users_of[digest]:
-                del self._users_of[digest]
-        if tell_worker and self.worker:
-            self.worker.channel.send(Abort(generation.id))
 
-    # What the crew reports
+    def _evacuate(self) -> None:
+        """Moves requests from the replicas that are out to those that serve."""
+        for replica in self.replicas if self.serving else ():
+            if replica.outage == Outage.NONE:
+                continue
+            is_lost = replica.outage == Outage.FAILING
+            if is_lost and (accused := replica.verdict.accused):
+                # No canary can decide its case, and it may be what broke the device.
+                cause = f"its replica died as it ran alone: {replica.cause_of_death}"
+                self.fail(self._copies_of(accused), Unavailable(cause))
+            leavers = [g for g in replica.live.values() if is_lost or not replica.suspects(g.order)]
+            for generation in leavers:
+                replica.remove(generation, tell_worker=False)
+            self.moved_requests += len(leavers)
+            self.metrics.replays.inc(len(leavers))
+            self._place(leavers)
 
-    def activation(self) -> Activate:
-        verdict = self._verdict
+    # What the crews report
+
+    def activation(self, rank: int) -> Activate:
+        verdict = self.replicas[rank].verdict
         check_tower = bool(verdict.accused and verdict.accused.order.request.images)
         return Activate(verdict.batch_cap, verdict.batch_cap_seconds, check_tower)
 
-    def on_active(self, worker: Worker, plan: MemoryPlan) -> None:
-        if accused := self._verdict.accused:
-            self._convict(accused)
-        self.worker, self.plan, self._verdict = worker, plan, Verdict()
-        self._sent_adapters.clear()
-        self.metrics.on_active(len(self._live))
-        for generation in list(self._live.values()):
-            self._submit(worker, generation)
-        self.has_served.set()
+    def on_active(self, rank: int, worker: Worker, plan: MemoryPlan) -> None:
+        replica = self.replicas[rank]
+        if accused := replica.verdict.accused:
+            self._convict(accused, replica.cause_of_death)
+        replica.worker, replica.plan = worker, plan
+        replica.verdict, replica.outage = Verdict(), Outage.NONE
+        if replica.died_at:
+            self.metrics.recovery.observe(time.monotonic() - replica.died_at)
+            self.metrics.replays.inc(len(replica.live))
+        for generation in list(replica.live.values()):
+            self._submit(replica, generation)
+        self._evacuate()
+        plans = [each.plan for each in self.replicas if each.plan]
+        if len(plans) == len(self.replicas):
+            self.plan = min(plans, key=lambda plan: plan.pages)
+            self.has_served.set()
 
-    def on_message(self, message: Any) -> None:
+    def on_message(self, rank: int, message: Any) -> None:
+        replica = self.replicas[rank]
         match message:
             case Progress():
-                self._record(message)
+                self._record(replica, message)
             case NeedPixels():
                 for digest in message.digests:
-                    self._in_background(self._deliver(digest))
-            case Retrying() if not self._inquest:
+                    self._in_background(self._deliver(replica, digest))
+            case Retrying() if not replica.inquest:
                 # An incident gets one entry, and the one that names a culprit says more.
-                loop = asyncio.get_running_loop()
-                self._inquest = loop.call_later(_INQUEST_SECONDS, self._close_inquest, message)
+                later = asyncio.get_running_loop().call_later
+                replica.inquest = later(_INQUEST_SECONDS, _close_inquest, replica, message)
 
-    def on_death(self, death: Death) -> None:
-        self.worker, self.load = None, Load()
-        self.metrics.on_death()
-        self._verdict, self._cause = judge(death, self._live), death.cause
-        if not self._verdict.accused:
-            names = [suspect.order.name for suspect in self._verdict.suspects]
+    def on_death(self, rank: int, death: Death) -> None:
+        replica = self.replicas[rank]
+        verdict = judge(death, replica.live)
+        replica.lose_worker(verdict)
+        replica.cause_of_death, replica.died_at = death.cause, time.monotonic()
+        self._router.forget(replica)
+        self.metrics.faults.labels("worker_death").inc()
+        if not verdict.accused:
+            names = [suspect.order.name for suspect in verdict.suspects]
             log.error(
-                "The engine worker died: %s. %d request(s) will be replayed; %d were running: %s",
-                *(death.cause, len(self._live), len(names), names[:_LOGGED_SUSPECTS]),
+                "The engine worker%s died: %s. %d request(s) will be replayed; %d were running: %s",
+                f" of replica {rank}" if len(self.replicas) > 1 else "",
+                *(death.cause, len(replica.live), len(names), names[:_LOGGED_SUSPECTS]),
             )
-        for generation in self._verdict.exhausted:
+        for generation in verdict.exhausted:
             message = f"the engine died {MAX_UNEXPLAINED_DEATHS} times during this request"
             self._fail_and_log(generation, Unavailable(f"{message}: {death.cause}"))
 
-    def _record(self, progress: Progress) -> None:
-        self.load, self.steps = progress.load, self.steps + 1
-        self.metrics.on_step(progress)
+    def on_outage(self, rank: int, outage: Outage) -> None:
+        self.replicas[rank].outage = outage
+        self._evacuate()
+
+    def _record(self, replica: Replica, progress: Progress) -> None:
+        self.metrics.on_step(progress, replica.load)
+        replica.load, self.steps = progress.load, self.steps + 1
         for score in progress.scores:
             if generation := self._live.get(score.request):
                 generation.scores[score.position] = score
@@ -200,30 +258,23 @@ class Supervisor:
             if generation := self._live.get(failure.request):
                 error: RequestError = Unavailable(failure.cause)
                 if failure.convicted:
-                    self._close_inquest()
+                    _close_inquest(replica)
                     self.metrics.convictions.inc()
                     error = Convicted(
                         f"this request fails even when it runs alone: {failure.cause}"
                     )
                 self._fail_and_log(generation, error)
 
-    def _close_inquest(self, unexplained: Retrying | None = None) -> None:
-        if self._inquest:
-            self._inquest.cancel()
-            self._inquest = None
-        if unexplained:
-            log.warning(
-                "A step of %d request(s) failed and was split, with no culprit so far: %s",
-                *(unexplained.requests, unexplained.cause),
-            )
-
-    def _convict(self, culprit: Generation) -> None:
-        error = Convicted(f"this request crashed the engine twice, once alone: {self._cause}")
+    def _convict(self, culprit: Generation, cause: str) -> None:
+        error = Convicted(f"this request crashed the engine twice, once alone: {cause}")
         log.error("Request %r is quarantined: %s", culprit.order.name, _traced(error, culprit))
         self.metrics.convictions.inc()
         self.quarantine.add(culprit.order)
-        fingerprint = culprit.order.fingerprint
-        self.fail((g for g in self._live.values() if g.order.fingerprint == fingerprint), error)
+        self.fail(self._copies_of(culprit), error)
+
+    def _copies_of(self, generation: Generation) -> list[Generation]:
+        fingerprint = generation.order.fingerprint
+        return [each for each in self._live.values() if each.order.fingerprint == fingerprint]
 
     def _fail_and_log(self, generation: Generation, error: RequestError) -> None:
         cause = _traced(error, generation)
@@ -250,18 +301,17 @@ class Supervisor:
             self.fail([generation], error)
         else:
             generation.mask = Mask(generation.id, len(tokens), bits)
-            if self.worker:
-                self.worker.channel.send(generation.mask)
+            self.replicas[generation.replica].send(generation.mask)
 
-    async def _deliver(self, digest: bytes) -> None:
+    async def _deliver(self, replica: Replica, digest: bytes) -> None:
         def send(size: Size, descriptor: int) -> None:
-            if self.worker and digest in self._users_of:
-                self.worker.channel.send(Pixels(digest, size), [descriptor])
+            if replica.worker and digest in replica.users_of:
+                replica.worker.send(Pixels(digest, size), [descriptor])
 
         for _ in range(_DECODE_TRIES):
-            if digest not in self._users_of:
+            if digest not in replica.users_of:
                 return
-            order = next(iter(self._users_of[digest])).order
+            order = next(iter(replica.users_of[digest])).order
             try:
                 await self._pictures.lend(order.pictures[digest], order.name, send)
                 return
@@ -269,7 +319,25 @@ class Supervisor:
                 cause = error
         # The same bytes have been decoded before, so the fault is not theirs.
         failure = Unavailable(f"an image could not be decoded again: {cause}")
-        self.fail(self._users_of.get(digest, ()), failure)
+        self.fail(replica.users_of.get(digest, ()), failure)
+
+
+def _is_same_prompt(one: Generation, other: Generation | None) -> bool:
+    if not other:
+        return False
+    ours, theirs = one.order.request, other.order.request
+    return (ours.prompt, ours.images) == (theirs.prompt, theirs.images)
+
+
+def _close_inquest(replica: Replica, unexplained: Retrying | None = None) -> None:
+    if replica.inquest:
+        replica.inquest.cancel()
+        replica.inquest = None
+    if unexplained:
+        log.warning(
+            "A step of %d request(s) failed and was split, with no culprit so far: %s",
+            *(unexplained.requests, unexplained.cause),
+        )
 
 
 def _traced(error: RequestError, generation: Generation) -> str:

@@ -252,7 +252,7 @@ def test_a_fork_is_refused_and_leaves_the_engine_alone(engine):
 
 def test_closing_fails_running_calls_and_ends_every_process(engine):
     service = engine._host.service
-    children = [service.crew.worker.pid, *service.decoders.pids, *service.grammars.pids]
+    children = [service.fleet.crews[0].worker.pid, *service.decoders.pids, *service.grammars.pids]
     pieces = iter(engine.stream_generate("Hi", **ENDLESS))
     next(pieces)
     engine.close()

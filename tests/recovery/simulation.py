@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter, deque
+from functools import partial
 from types import SimpleNamespace
 
 from mmserve.engine.engine import Engine
@@ -12,7 +13,7 @@ from mmserve.errors import Unavailable
 from mmserve.intake.draft import Order, TextRules
 from mmserve.ipc.messages import Progress, Submit
 from mmserve.ipc.recorder import Recorder
-from mmserve.supervisor.handles import Death
+from mmserve.supervisor.handles import Death, Outage
 from mmserve.supervisor.quarantine import Quarantine
 from mmserve.supervisor.supervisor import Supervisor
 from tests.engine.device import FakeRunner
@@ -38,16 +39,78 @@ class MortalRunner(FakeRunner):
         return launched
 
 
+class SimulatedCrew:
+    def __init__(self, rank, supervisor, new_runner, reload_turns):
+        self._rank, self._supervisor, self._new_runner = rank, supervisor, new_runner
+        self._reload_turns, self.turns_out, self.deaths = reload_turns, 0, 0
+        self._start_worker()
+
+    def turn(self):
+        """False if it has nothing to do."""
+        if self.turns_out:
+            self.turns_out -= 1
+            if not self.turns_out:
+                self._start_worker()
+            return True
+        while self.to_worker:
+            message = self.to_worker.popleft()
+            if isinstance(message, Submit):
+                self._engine.submit(message)
+            else:
+                self._engine.abort(message.id)
+        return self._engine.turn()
+
+    def hear(self):
+        while self._to_front:
+            message = self._to_front.popleft()
+            if isinstance(message, Progress):
+                self._acknowledged = message.step
+            self._supervisor.on_message(self._rank, message)
+
+    def die(self, number, from_outside):
+        """Returns the ids of the requests that were present."""
+        self.hear()
+        self.deaths += 1
+        steps = self._recorder.steps_after(self._acknowledged)
+        self._recorder.close()
+        present = {member.request for step in steps for member in step}
+        present = present or set(self._supervisor.replicas[self._rank].live)
+        self._supervisor.on_death(self._rank, Death(number, "a fault", from_outside, steps))
+        self.turns_out = self._reload_turns
+        if self.turns_out:
+            self._supervisor.on_outage(self._rank, Outage.STARTING)
+        else:
+            self._start_worker()
+        return present
+
+    def _start_worker(self):
+        descriptor = Recorder.allocate(ROWS)
+        self._recorder, self._acknowledged = Recorder(descriptor), 0
+        os.close(descriptor)
+        self.to_worker, self._to_front = deque(), deque()
+        capacity = Capacity(ROWS, step_tokens=24, chunk_tokens=24)
+        scheduler = Scheduler(capacity, PagePool(PAGES), FeatureCache(1, 1, None))
+        if batch_cap := self._supervisor.activation(self._rank).batch_cap:
+            scheduler.batch_cap.lower(batch_cap, 3600)
+        self._engine = Engine(scheduler, self._new_runner(), self._recorder, self._to_front.append)
+        plan = SimpleNamespace(rows=ROWS, pages=PAGES, feature_tiles=1)
+        self._supervisor.on_active(self._rank, SimpleNamespace(send=self.to_worker.append), plan)
+
+
 class Simulation:
-    def __init__(self, overlaps=False, fatal_rows=ROWS + 1):
-        self._overlaps, self._fatal_rows = overlaps, fatal_rows
+    def __init__(self, overlaps=False, fatal_rows=ROWS + 1, replicas=1, reload_turns=0):
+        self._fatal_rows = fatal_rows
         letters = SimpleNamespace(special_ids=(), token_bytes=lambda id: chr(id).encode())
-        self.supervisor = Supervisor(letters, None, Quarantine(3600), None)
+        self.supervisor = Supervisor(letters, None, Quarantine(3600), None, replicas)
         self.fatal_positions = {}
         """By a prompt: the position at which it kills the worker."""
         self.deaths = 0
         self.deaths_attended = Counter()
-        self._start_worker()
+        new_runner = partial(MortalRunner, self._is_fatal, overlaps)
+        self.crews = [
+            SimulatedCrew(rank, self.supervisor, new_runner, reload_turns)
+            for rank in range(replicas)
+        ]
 
     def submit(self, request, fatal_position=None, client_seed=None):
         if fatal_position is not None:
@@ -59,32 +122,26 @@ class Simulation:
         self.supervisor.fail([generation], Unavailable("the client left"))
 
     def turn(self):
-        """One turn of the worker, which the front has yet to hear of. False if all is quiet."""
-        while self._to_worker:
-            message = self._to_worker.popleft()
-            if isinstance(message, Submit):
-                self._engine.submit(message)
-            else:
-                self._engine.abort(message.id)
-        try:
-            return self._engine.turn()
-        except Crash:
-            self.die(from_outside=False)
-            return True
+        """One turn of each worker, which the front has yet to hear of. False if all is quiet."""
+        busy = False
+        for rank, crew in enumerate(self.crews):
+            try:
+                busy |= crew.turn()
+            except Crash:
+                self.die(from_outside=False, rank=rank)
+                busy = True
+        return busy
 
     def hear(self):
-        while self._to_front:
-            message = self._to_front.popleft()
-            if isinstance(message, Progress):
-                self._acknowledged = message.step
-            self.supervisor.on_message(message)
+        for crew in self.crews:
+            crew.hear()
 
     def run(self, turns):
         """False if it came to rest sooner."""
         for _ in range(turns):
             busy = self.turn()
             self.hear()
-            if not busy and not self._to_worker:
+            if not busy and not any(crew.to_worker for crew in self.crews):
                 return False
         return True
 
@@ -93,29 +150,10 @@ class Simulation:
         assert not self.supervisor._live, "it rests while requests wait"
         assert self.supervisor.load.pages_in_use == self.supervisor.load.running == 0
 
-    def die(self, from_outside):
-        self.hear()
-        self.deaths += 1
-        steps = self._recorder.steps_after(self._acknowledged)
-        self._recorder.close()
-        present = {member.request for step in steps for member in step}
-        self.deaths_attended.update(present or self.supervisor._live.keys())
-        self.supervisor.on_death(Death(self.deaths, "a fault", from_outside, steps))
-        self._start_worker()
-
-    def _start_worker(self):
-        descriptor = Recorder.allocate(ROWS)
-        self._recorder, self._acknowledged = Recorder(descriptor), 0
-        os.close(descriptor)
-        self._to_worker, self._to_front = deque(), deque()
-        capacity = Capacity(ROWS, step_tokens=24, chunk_tokens=24)
-        scheduler = Scheduler(capacity, PagePool(PAGES), FeatureCache(1, 1, None))
-        if batch_cap := self.supervisor.activation().batch_cap:
-            scheduler.batch_cap.lower(batch_cap, 3600)
-        runner = MortalRunner(self._is_fatal, self._overlaps)
-        self._engine = Engine(scheduler, runner, self._recorder, self._to_front.append)
-        worker = SimpleNamespace(channel=SimpleNamespace(send=self._to_worker.append))
-        self.supervisor.on_active(worker, None)
+    def die(self, from_outside, rank=0):
+        if not self.crews[rank].turns_out:
+            self.deaths += 1
+            self.deaths_attended.update(self.crews[rank].die(self.deaths, from_outside))
 
     def _is_fatal(self, plan):
         return len(plan.chunks) >= self._fatal_rows or any(

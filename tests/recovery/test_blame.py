@@ -6,6 +6,7 @@ import pytest
 
 from mmserve.errors import Convicted
 from mmserve.supervisor.blame import MAX_UNEXPLAINED_DEATHS
+from mmserve.supervisor.handles import Outage
 from tests.engine.device import undisturbed
 from tests.engine.rig import request, text
 from tests.recovery.simulation import ROWS, Simulation
@@ -88,6 +89,35 @@ def test_a_batch_that_is_too_large_shrinks_until_it_runs(overlaps):
     assert simulation.deaths == 2
 
 
+@with_and_without_overlap
+@pytest.mark.parametrize("reload_turns", [0, 30])
+def test_a_poison_request_and_its_copies_kill_workers_of_one_replica_only(overlaps, reload_turns):
+    simulation = Simulation(overlaps, replicas=3, reload_turns=reload_turns)
+    bystanders = [simulation.submit(question(number)) for number in range(1, 7)]
+    copies = [simulation.submit(question(0), 10)]
+    run_until_a_death(simulation)
+    copies += [simulation.submit(question(0, seed=seed)) for seed in range(1, 4)]
+    simulation.finish()
+    assert (set(map(outcome, copies)), set(map(outcome, bystanders))) == ({422}, {200})
+    assert sorted(crew.deaths for crew in simulation.crews) == [0, 0, 2]
+
+
+def test_a_request_that_breaks_replicas_for_good_is_stopped_at_the_second():
+    simulation = Simulation(replicas=3, reload_turns=10**9)
+    culprit, *bystanders = (simulation.submit(question(n), None if n else 10) for n in range(6))
+    for _ in range(2):
+        run_until_a_death(simulation)
+        simulation.supervisor.on_outage(culprit.replica, Outage.FAILING)
+    simulation.run(500)
+    assert (outcome(culprit), set(map(outcome, bystanders))) == (503, {200})
+    assert simulation.deaths == 2
+
+
+def random_simulation(dice, **options):
+    replicas, reload_turns = dice.choice([(1, 0), (1, 0), (2, 0), (2, 20), (3, 20)])
+    return Simulation(dice.random() < 0.5, replicas=replicas, reload_turns=reload_turns, **options)
+
+
 def play(simulation, dice, kill_rate):
     """Returns each generation, and whether it is poison."""
     history = []
@@ -99,7 +129,7 @@ def play(simulation, dice, kill_rate):
             generation = simulation.submit(question(number, length, new, number), position)
             history.append((generation, position is not None))
         elif roll < 0.15 + kill_rate:
-            simulation.die(from_outside=True)
+            simulation.die(from_outside=True, rank=number % len(simulation.crews))
         elif roll < 0.2 and history:
             simulation.leave(dice.choice(history[-8:])[0])
         elif roll < 0.5:
@@ -113,7 +143,7 @@ def play(simulation, dice, kill_rate):
 @pytest.mark.parametrize("seed", range(60))
 def test_however_many_poison_requests_come_and_go_only_they_fail(seed):
     dice = random.Random(seed)
-    simulation = Simulation(overlaps=dice.random() < 0.5)
+    simulation = random_simulation(dice)
     history = play(simulation, dice, kill_rate=0)
     for generation, is_poison in history:
         assert outcome(generation) in ("left", 422 if is_poison else 200)
@@ -123,7 +153,7 @@ def test_however_many_poison_requests_come_and_go_only_they_fail(seed):
 @pytest.mark.parametrize("seed", range(60))
 def test_kills_and_faults_of_large_batches_convict_no_innocent_and_come_to_an_end(seed):
     dice = random.Random(seed)
-    simulation = Simulation(overlaps=dice.random() < 0.5, fatal_rows=dice.randint(2, ROWS + 4))
+    simulation = random_simulation(dice, fatal_rows=dice.randint(2, ROWS + 4))
     history = play(simulation, dice, kill_rate=0.02)
     for generation, is_poison in history:
         assert outcome(generation) in ("left", 503, 422 if is_poison else 200)

@@ -1,0 +1,71 @@
+"""The supervisor's view of one replica: its worker, and the requests that it is in charge of."""
+
+import asyncio
+
+from mmserve.intake.draft import Order
+from mmserve.ipc.messages import Abort, AddAdapter, DropAdapter, Load, MemoryPlan, Message
+from mmserve.supervisor.blame import Verdict
+from mmserve.supervisor.handles import Outage, Worker
+from mmserve.supervisor.journal import Generation
+
+
+class Replica:
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+        self.worker: Worker | None = None
+        self.plan: MemoryPlan | None = None
+        self.outage = Outage.NONE
+        self.load = Load()
+        self.live: dict[int, Generation] = {}
+        self.users_of: dict[bytes, dict[Generation, None]] = {}  # by an image's digest
+        self.verdict, self.cause_of_death, self.died_at = Verdict(), "", 0.0
+        self.inquest: asyncio.TimerHandle | None = None
+        self._sent_adapters: set[bytes] = set()
+        self._on_trial: list[Generation] = []
+
+    def add(self, generation: Generation) -> None:
+        self.live[generation.id], generation.replica = generation, self.rank
+        for digest in generation.order.pictures:
+            self.users_of.setdefault(digest, {})[generation] = None
+
+    def remove(self, generation: Generation, tell_worker: bool) -> None:
+        del self.live[generation.id]
+        for digest in generation.order.pictures:
+            del self.users_of[digest][generation]
+            if not self.users_of[digest]:
+                del self.users_of[digest]
+        if tell_worker:
+            self.send(Abort(generation.id))
+        if generation in self._on_trial:
+            self._on_trial.remove(generation)
+
+    def send(self, message: Message) -> None:
+        if self.worker:
+            self.worker.send(message)
+
+    def submit(self, generation: Generation) -> None:
+        """Raises OSError if its adapter cannot be passed on."""
+        if not (worker := self.worker):
+            return
+        adapter = generation.order.adapter
+        if adapter and adapter.packed.digest not in self._sent_adapters:
+            worker.send(AddAdapter(adapter.packed), [adapter.descriptor])
+            self._sent_adapters.add(adapter.packed.digest)
+        worker.send(generation.submission())
+        if generation.mask:
+            worker.send(generation.mask)
+
+    def drop_adapter(self, digest: bytes) -> None:
+        if digest in self._sent_adapters:
+            self._sent_adapters.remove(digest)
+            self.send(DropAdapter(digest))
+
+    def lose_worker(self, verdict: Verdict) -> None:
+        self.worker, self.load, self.verdict = None, Load(), verdict
+        self._sent_adapters.clear()
+        self._on_trial = [g for g in self.live.values() if g.alone_until]
+
+    def suspects(self, order: Order) -> bool:
+        """Whether this request, or a copy, may have killed a worker here and is not cleared yet."""
+        fingerprints = (g.order.fingerprint for g in self._on_trial if g.alone_until)
+        return any(order.fingerprint == fingerprint for fingerprint in fingerprints)
