@@ -91,7 +91,7 @@ def mutated(body, draw):
 def test_mutated_requests(server, bystander, path, body):
     assert server.post(body, path).is_success
     draw, statuses = random.Random(0), set()
-    for _ in range(400):
+    for _ in range(100 if "tools" in body else 400):  # each valid one compiles a grammar
         content = mutated(body, draw)
         response = server.http.post(path, content=content, timeout=60)
         statuses.add(response.status_code)
