@@ -1,5 +1,7 @@
 """A validated request, as the engine sees it. Every id is in range and every number finite."""
 
+from collections.abc import Iterator
+
 from msgspec import Struct
 
 from mmserve_vision.layout import Layout
@@ -65,3 +67,6 @@ class Request(Struct, frozen=True, kw_only=True):
     @property
     def prompt_length(self) -> int:
         return len(self.prompt) // 4
+
+    def spans(self) -> Iterator[range]:
+        return (range(at, at + length) for image in self.images for at, length in image.spans)

@@ -1,4 +1,4 @@
-"""Causal attention over the paged KV cache, for a step that mixes decodes with prefill.
+"""Attention over the paged KV cache, for a step that mixes decodes with prefill.
 
 Cache slots that a query does not see may hold anything, NaN included. Neither implementation
 reads a slot outside its entry's context, since masking a score does not hide a NaN value.
@@ -39,7 +39,7 @@ def paged_attention(
 
     `q` is [tokens, heads, head_size] and may be strided; `out` is contiguous, as are the
     [pages, kv_heads, page_size, head_size] caches, which may be FP8. With a `window`, a query sees
-    that many positions, itself included.
+    that many positions, itself included. The window does not limit what it sees ahead.
     """
     implementation = kernel_or_twin(paged_attention_triton, paged_attention_torch, q)
     implementation(q, keys, values, batch, scale, window, out)
@@ -56,11 +56,11 @@ def paged_attention_triton(
     decode_shape: DecodeShape | None = None,
     prefill_shape: PrefillShape | None = None,
 ) -> None:
-    decodes, tiles, counts, pages = batch.decodes, batch.tiles, batch.counts, batch.pages
+    decodes, counts, pages = batch.decodes, batch.counts, batch.pages
     (_, heads, head_size), room = q.shape, device_limits(q.device).shared_memory
-    if tiles.shape[0]:
+    if batch.tiles.shape[0]:
         prefill_shape = prefill_shape or attention_shapes.prefill_shape(head_size, q.dtype, room)
-        launch = partial(launch_prefill, q, keys, values, tiles, counts, pages, scale, window, out)
+        launch = partial(launch_prefill, q, keys, values, batch, scale, window, out)
         launch_first("prefill attention", with_fallback(prefill_shape), launch, q.device)
     if decodes.shape[0]:
         group = heads // keys.shape[1]

@@ -18,3 +18,6 @@ class AttentionBatch:
     tiles: Tensor  # [capacity, 4], with query_len up to QUERY_TILE; fastest if longest come first
     counts: Tensor  # the live decodes and the live tiles; later entries are never read
     pages: Tensor
+    ahead: Tensor | None = None
+    """For each token of a tile, how many later positions it sees too. They are in the cache, though
+    perhaps past the entry's kv_len. None if attention is always causal."""

@@ -115,6 +115,7 @@ def _decode_kernel(
                 empty_softmax(BLOCK_QUERIES, BLOCK_DIMS),
                 tl.load(q + token * token_stride + in_token, exists, other=0.0),
                 kv_len - 1,
+                kv_len - 1,
                 keys + kv_head * (PAGE_SIZE * HEAD_SIZE),
                 values + kv_head * (PAGE_SIZE * HEAD_SIZE),
                 pages + page_start,

@@ -1,4 +1,4 @@
-"""Causal attention for tiles of queries: one head of one block of queries at a time."""
+"""Attention for tiles of queries: one head of one block of queries at a time."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mmserve_kernels.attention_batch import AttentionBatch
 from mmserve_kernels.attention_shapes import QUERY_TILE, PrefillShape
 from mmserve_kernels.attention_softmax import LOG2_E, attend_range, empty_softmax
 from mmserve_kernels.device import block_size, device_limits
@@ -15,9 +16,7 @@ def launch_prefill(
     q: Tensor,
     keys: Tensor,
     values: Tensor,
-    tiles: Tensor,
-    counts: Tensor,
-    pages: Tensor,
+    batch: AttentionBatch,
     scale: float,
     window: int | None,
     out: Tensor,
@@ -28,7 +27,7 @@ def launch_prefill(
     limits = device_limits(q.device)
     blocks_per_tile = QUERY_TILE // shape.queries
     programs = min(
-        tiles.shape[0] * blocks_per_tile * query_heads,
+        batch.tiles.shape[0] * blocks_per_tile * query_heads,
         limits.multiprocessors * shape.programs_per_multiprocessor,
     )
     return _prefill_kernel[(programs,)](
@@ -37,9 +36,10 @@ def launch_prefill(
         q.stride(1),
         keys,
         values,
-        tiles,
-        counts,
-        pages,
+        batch.tiles,
+        batch.counts,
+        batch.pages,
+        batch.ahead,
         out,
         scale * LOG2_E,
         QUERY_HEADS=query_heads,
@@ -56,7 +56,7 @@ def launch_prefill(
     )
 
 
-@triton.jit(do_not_specialize_on_alignment=["tiles", "counts", "pages"])
+@triton.jit(do_not_specialize_on_alignment=["tiles", "counts", "pages", "ahead"])
 def _prefill_kernel(
     q: tl.tensor,
     token_stride: tl.tensor,
@@ -66,6 +66,7 @@ def _prefill_kernel(
     tiles: tl.tensor,
     counts: tl.tensor,
     pages: tl.tensor,
+    ahead: tl.tensor,
     out: tl.tensor,
     log2_scale: tl.tensor,
     QUERY_HEADS: tl.constexpr,
@@ -95,9 +96,13 @@ def _prefill_kernel(
             queries = tl.load(q + tokens * token_stride + head * head_stride + dims, exists, 0.0)
 
             first = kv_len - query_len + skipped
-            bounds = _key_ranges(
-                first, tl.minimum(first + BLOCK_QUERIES, kv_len), WINDOW, BLOCK_KEYS
-            )
+            end = tl.minimum(first + BLOCK_QUERIES, kv_len)
+            later, seen_end = 0, end
+            if ahead is not None:
+                is_query = rows < query_len - skipped
+                later = tl.load(ahead + tokens, is_query, 0)
+                seen_end = tl.max(tl.where(is_query, first + rows + later, 0)) + 1
+            bounds = _key_ranges(first, end, seen_end, WINDOW, BLOCK_KEYS)
             in_page = head // (QUERY_HEADS // KV_HEADS) * (PAGE_SIZE * HEAD_SIZE)
             softmax = empty_softmax(BLOCK_QUERIES, BLOCK_DIMS)
             for part in tl.static_range(1 if WINDOW is None else 0, 3):
@@ -105,6 +110,7 @@ def _prefill_kernel(
                     softmax,
                     queries,
                     first + rows,
+                    first + rows + later,
                     keys + in_page,
                     values + in_page,
                     pages + page_start,
@@ -125,17 +131,22 @@ def _prefill_kernel(
 
 @triton.jit
 def _key_ranges(
-    first: tl.tensor, end: tl.tensor, WINDOW: tl.constexpr, BLOCK_KEYS: tl.constexpr
+    first: tl.tensor,
+    end: tl.tensor,
+    seen_end: tl.tensor,
+    WINDOW: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
 ) -> tl.tuple:
     """Cut what the queries at [first, end) see into three ranges, and return their four bounds.
 
-    They are the window's trailing edge, the whole blocks that every query sees, and the diagonal.
+    They are the window's trailing edge, the whole blocks that every query sees, and the diagonal,
+    which goes on to `seen_end`.
     """
     start = tl.zeros_like(first)
     common = start
     if WINDOW is not None:
         start = tl.maximum(first + 1 - WINDOW, 0)
         edge = tl.maximum(end - WINDOW, 0) - start
-        common = tl.minimum(start + tl.cdiv(edge, BLOCK_KEYS) * BLOCK_KEYS, end)
+        common = tl.minimum(start + tl.cdiv(edge, BLOCK_KEYS) * BLOCK_KEYS, seen_end)
     diagonal = common + tl.maximum(first + 1 - common, 0) // BLOCK_KEYS * BLOCK_KEYS
-    return start, common, diagonal, end
+    return start, common, diagonal, seen_end

@@ -23,6 +23,7 @@ def attend_range(
     softmax: tl.tuple,
     q: tl.tensor,
     query_positions: tl.tensor,
+    last_seen: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     pages: tl.tensor,
@@ -60,7 +61,7 @@ def attend_range(
         k = tl.load(keys + offsets, readable, other=0.0).to(q.dtype)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee")
         if MASKED:
-            visible = positions[None, :] <= query_positions
+            visible = positions[None, :] <= last_seen
             if WINDOW is not None:
                 visible = visible & (positions[None, :] > query_positions - WINDOW)
             scores = tl.where(visible, scores, float("-inf"))

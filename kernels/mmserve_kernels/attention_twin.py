@@ -68,19 +68,20 @@ def _divide(
     max_positions = _GATHER_ELEMENTS // (cache[1] * cache[3])
     groups = _similar_lengths(batch.decodes[:live_decodes].tolist(), max_positions)
     return (
-        [_tile(entry, batch.pages, cache, window) for entry in batch.tiles[:live_tiles].tolist()],
+        [_tile(entry, batch, cache, window) for entry in batch.tiles[:live_tiles].tolist()],
         [_decodes(entries, batch.pages, cache, window) for entries in groups],
     )
 
 
-def _tile(entry: Entry, pages: Tensor, cache: torch.Size, window: int | None) -> _Part:
+def _tile(entry: Entry, batch: AttentionBatch, cache: torch.Size, window: int | None) -> _Part:
     query_start, query_len, kv_len, page_start = entry
-    window = window or kv_len
-    positions = torch.arange(max(kv_len - query_len + 1 - window, 0), kv_len, device=pages.device)
-    query_positions = positions[-query_len:, None]
-    visible = (positions <= query_positions) & (positions > query_positions - window)
-    rows = _cache_rows(pages, page_start, positions[None], cache)
-    return _Part(slice(query_start, query_start + query_len), rows, visible)
+    tokens, first = slice(query_start, query_start + query_len), kv_len - query_len
+    window, device = window or kv_len, batch.pages.device
+    own = torch.arange(first, kv_len, device=device)[:, None]
+    last_seen = own if batch.ahead is None else own + batch.ahead[tokens, None]
+    positions = torch.arange(max(first + 1 - window, 0), int(last_seen.max()) + 1, device=device)
+    visible = (positions <= last_seen) & (positions > own - window)
+    return _Part(tokens, _cache_rows(batch.pages, page_start, positions[None], cache), visible)
 
 
 def _decodes(entries: list[Entry], pages: Tensor, cache: torch.Size, window: int | None) -> _Part:

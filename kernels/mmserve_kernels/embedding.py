@@ -1,5 +1,7 @@
 """The decoder's input rows, gathered from token ids, image features and sampled tokens."""
 
+from functools import cache
+
 import torch
 import triton
 import triton.language as tl
@@ -11,7 +13,12 @@ _BLOCK = 1024
 
 
 def embed(
-    sources: Tensor, table: Tensor, features: Tensor, last_tokens: Tensor, out: Tensor
+    sources: Tensor,
+    table: Tensor,
+    features: Tensor,
+    last_tokens: Tensor,
+    out: Tensor,
+    scale: float | None = None,
 ) -> None:
     """Fill each row of `out` from its source s. With V rows in `table`, that is
 
@@ -19,28 +26,48 @@ def embed(
         features[s - V]               for s >= V
         table[last_tokens[-s - 1]]    for s < 0, a token that the host has not yet read
 
-    All tensors are contiguous.
+    Rows of `table` are multiplied by `scale`, which is first rounded to their dtype, as in
+    transformers. All tensors are contiguous.
     """
-    kernel_or_twin(embed_triton, embed_torch, out)(sources, table, features, last_tokens, out)
+    implementation = kernel_or_twin(embed_triton, embed_torch, out)
+    implementation(sources, table, features, last_tokens, out, scale)
 
 
 def embed_torch(
-    sources: Tensor, table: Tensor, features: Tensor, last_tokens: Tensor, out: Tensor
+    sources: Tensor,
+    table: Tensor,
+    features: Tensor,
+    last_tokens: Tensor,
+    out: Tensor,
+    scale: float | None = None,
 ) -> None:
     vocabulary = table.shape[0]
     is_sampled, is_feature = sources < 0, sources >= vocabulary
     tokens = sources.masked_fill(is_feature, 0)
     tokens[is_sampled] = last_tokens[-sources[is_sampled] - 1]
     torch.index_select(table, 0, tokens, out=out)
+    if scale:
+        out.mul_(_rounded(scale, out.dtype))
     out[is_feature] = features[sources[is_feature] - vocabulary]
 
 
 def embed_triton(
-    sources: Tensor, table: Tensor, features: Tensor, last_tokens: Tensor, out: Tensor
+    sources: Tensor,
+    table: Tensor,
+    features: Tensor,
+    last_tokens: Tensor,
+    out: Tensor,
+    scale: float | None = None,
 ) -> None:
     vocabulary, width = table.shape
     grid = (sources.shape[0], (width + _BLOCK - 1) // _BLOCK)
-    _embed_kernel[grid](sources, table, features, last_tokens, out, vocabulary, width, _BLOCK)
+    operands = sources, table, features, last_tokens, out, scale and _rounded(scale, out.dtype)
+    _embed_kernel[grid](*operands, vocabulary, width, _BLOCK)
+
+
+@cache
+def _rounded(number: float, dtype: torch.dtype) -> float:
+    return float(torch.tensor(number).to(dtype))
 
 
 @triton.jit(do_not_specialize_on_alignment=["sources", "last_tokens"])
@@ -50,6 +77,7 @@ def _embed_kernel(
     features: tl.tensor,
     last_tokens: tl.tensor,
     out: tl.tensor,
+    scale: tl.tensor,
     VOCABULARY: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -65,6 +93,8 @@ def _embed_kernel(
         if source < 0:
             source = tl.load(last_tokens + (-source - 1)).to(tl.int64)
         row = tl.load(table + source * WIDTH + columns, in_row)
+        if scale is not None:
+            row = (row.to(tl.float32) * scale).to(row.dtype)
     tl.store(out + token * WIDTH + columns, row, in_row)
 
 

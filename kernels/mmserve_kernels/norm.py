@@ -10,46 +10,68 @@ from mmserve_kernels.fallback import kernel_or_twin
 from mmserve_kernels.fp8_rows import Fp8Rows, quantize_rows_torch, row_warps, store_row
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
+def rms_norm(
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None, plus_one: bool = False
+) -> Tensor:
     """Normalise the rows of `x`, or add `x` to `residual` in place and normalise that.
 
-    As in transformers, a row is normalised in fp32 and rounded before the weight is applied.
+    As in transformers, a row is normalised in fp32 and rounded before the weight is applied. With
+    `plus_one` the gain is 1 + weight, and is applied in fp32 before the rounding.
     """
-    return kernel_or_twin(rms_norm_triton, rms_norm_torch, x)(x, weight, eps, residual)
+    return kernel_or_twin(rms_norm_triton, rms_norm_torch, x)(x, weight, eps, residual, plus_one)
 
 
-def rms_norm_torch(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None) -> Tensor:
+def rms_norm_torch(
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None, plus_one: bool = False
+) -> Tensor:
     rows = x if residual is None else residual.add_(x)
+    if plus_one:
+        return torch.rms_norm(rows.float(), weight.shape, 1 + weight.float(), eps).to(x.dtype)
     return torch.rms_norm(rows, weight.shape, None, eps).mul_(weight)
 
 
 def rms_norm_triton(
-    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None
+    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None = None, plus_one: bool = False
 ) -> Tensor:
     out = x.new_empty(x.shape)
-    _launch(x, weight, eps, residual, out, None, None)
+    _launch(x, weight, eps, residual, plus_one, out, None, None)
     return out
 
 
 def rms_norm_fp8(
-    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, limit: float
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    residual: Tensor | None,
+    limit: float,
+    plus_one: bool = False,
 ) -> Fp8Rows:
     """`rms_norm` and then `quantize_rows`, in one pass."""
     implementation = kernel_or_twin(rms_norm_fp8_triton, rms_norm_fp8_torch, x)
-    return implementation(x, weight, eps, residual, limit)
+    return implementation(x, weight, eps, residual, limit, plus_one)
 
 
 def rms_norm_fp8_torch(
-    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, limit: float
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    residual: Tensor | None,
+    limit: float,
+    plus_one: bool = False,
 ) -> Fp8Rows:
-    return quantize_rows_torch(rms_norm_torch(x, weight, eps, residual), limit)
+    return quantize_rows_torch(rms_norm_torch(x, weight, eps, residual, plus_one), limit)
 
 
 def rms_norm_fp8_triton(
-    x: Tensor, weight: Tensor, eps: float, residual: Tensor | None, limit: float
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    residual: Tensor | None,
+    limit: float,
+    plus_one: bool = False,
 ) -> Fp8Rows:
     out = Fp8Rows.empty(x, x.shape[1])
-    _launch(x, weight, eps, residual, out.values, out.scales, limit)
+    _launch(x, weight, eps, residual, plus_one, out.values, out.scales, limit)
     return out
 
 
@@ -58,6 +80,7 @@ def _launch(
     weight: Tensor,
     eps: float,
     residual: Tensor | None,
+    plus_one: bool,
     out: Tensor,
     scales: Tensor | None,
     limit: float | None,
@@ -66,7 +89,7 @@ def _launch(
     residual_stride = 0 if residual is None else residual.stride(0)
     block = block_size(width)
     operands = x, x.stride(0), residual, residual_stride, weight, out, scales, limit
-    _rms_norm_kernel[(tokens,)](*operands, eps, width, block, num_warps=row_warps(block))
+    _rms_norm_kernel[(tokens,)](*operands, eps, plus_one, width, block, num_warps=row_warps(block))
 
 
 @triton.jit
@@ -80,6 +103,7 @@ def _rms_norm_kernel(
     scales: tl.tensor,
     limit: tl.tensor,
     eps: tl.tensor,
+    PLUS_ONE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -97,4 +121,8 @@ def _rms_norm_kernel(
 
     wide = row.to(tl.float32)
     normalised = wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps)
-    store_row(normalised.to(row.dtype) * gain, out, scales, limit, token, columns, WIDTH)
+    if PLUS_ONE:
+        gained = (normalised * (1 + gain.to(tl.float32))).to(row.dtype)
+    else:
+        gained = normalised.to(row.dtype) * gain
+    store_row(gained, out, scales, limit, token, columns, WIDTH)

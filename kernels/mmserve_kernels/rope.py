@@ -33,6 +33,7 @@ class HeadNorm(NamedTuple):
     gains: Tensor
     """[2, head_size]: the queries', then the keys'."""
     eps: float
+    plus_one: bool = False
 
 
 def rope_and_store(
@@ -57,7 +58,7 @@ def rope_and_store_torch(
     turning = heads[:, :-kv_heads]
     if norm:
         for part, gain in zip(turning.tensor_split([-kv_heads], dim=1), norm.gains, strict=True):
-            part.copy_(rms_norm_torch(part, gain, norm.eps))
+            part.copy_(rms_norm_torch(part, gain, norm.eps, None, norm.plus_one))
     crossed = turning.roll(head_size // 2, -1).mul_(signed_sin)
     turning.mul_(cos).add_(crossed)
 
@@ -69,7 +70,7 @@ def rope_and_store_torch(
     return q
 
 
-@lru_cache(maxsize=1)  # all layers of a step share it, and on a CPU small operations add up
+@lru_cache(maxsize=2)  # a step's layers share one or two, and on a CPU small operations add up
 def _look_up(
     places: Places, dtype: torch.dtype, kv_heads: int, page_size: int
 ) -> tuple[Tensor, Tensor, Tensor | None, tuple[Tensor, ...]]:
@@ -93,7 +94,7 @@ def rope_and_store_triton(
         places.slots,
         keys,
         values,
-        *(norm or (None, None)),
+        *(norm or (None, None, False)),
         QUERY_HEADS=query_heads,
         KV_HEADS=kv_heads,
         HEAD_SIZE=head_size,
@@ -115,6 +116,7 @@ def _rope_and_store_kernel(
     values: tl.tensor,
     gains: tl.tensor,
     eps: tl.tensor,
+    PLUS_ONE: tl.constexpr,
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
@@ -139,9 +141,8 @@ def _rope_and_store_kernel(
     first, second = tl.load(source, exists, 0.0), tl.load(source + HALF, exists, 0.0)
     x, y = first, second
     if gains is not None:
-        x, y = _normalise(
-            x, y, gains + tl.where(key_heads < 0, 0, HEAD_SIZE) + pairs, exists, eps, HALF
-        )
+        own_gains = gains + tl.where(key_heads < 0, 0, HEAD_SIZE) + pairs
+        x, y = _normalise(x, y, own_gains, exists, eps, PLUS_ONE, HALF)
     angles = cos_sin + token * HEAD_SIZE + pairs
     cos = tl.load(angles, in_head).to(first.dtype)
     sin = tl.load(angles + HALF, in_head).to(first.dtype)
@@ -171,9 +172,15 @@ def _normalise(
     gains: tl.tensor,
     exists: tl.tensor,
     eps: tl.tensor,
+    PLUS_ONE: tl.constexpr,
     HALF: tl.constexpr,
 ) -> tl.tuple:
     x, y = first.to(tl.float32), second.to(tl.float32)
     scale = tl.rsqrt(tl.sum(x * x + y * y, 1) / (2 * HALF) + eps)[:, None]
-    x, y = (x * scale).to(first.dtype), (y * scale).to(first.dtype)
-    return x * tl.load(gains, exists), y * tl.load(gains + HALF, exists)
+    if PLUS_ONE:
+        x = (x * scale * (1 + tl.load(gains, exists).to(tl.float32))).to(first.dtype)
+        y = (y * scale * (1 + tl.load(gains + HALF, exists).to(tl.float32))).to(first.dtype)
+    else:
+        x, y = (x * scale).to(first.dtype), (y * scale).to(first.dtype)
+        x, y = x * tl.load(gains, exists), y * tl.load(gains + HALF, exists)
+    return x, y

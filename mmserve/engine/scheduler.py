@@ -30,6 +30,8 @@ class Capacity(NamedTuple):
     chunk_tokens: int
     token_flops: int = 1
     reuse_prefixes: bool = True
+    whole_spans: bool = False
+    """A span's tokens see each other, so a chunk may begin inside one but never end there."""
 
 
 class Scheduler:
@@ -247,13 +249,15 @@ class Scheduler:
         return plan
 
     def _add_prefill(self, plan: Plan, sequence: Sequence, budget: int) -> None:
-        start, end = sequence.computed, sequence.known
-        if sequence.trial and end > sequence.prompt_length:
-            end -= 1  # a suspect that was decoding must go through the decode kernels again
+        start, ready = sequence.computed, sequence.known
+        if sequence.trial and ready > sequence.prompt_length:
+            ready -= 1  # a suspect that was decoding must go through the decode kernels again
         elif sequence.has_grammar and not sequence.has_next_mask:
-            end -= 1
-        end = min(end, start + budget - plan.cost, start + self.capacity.chunk_tokens)
+            ready -= 1
+        end = min(ready, start + budget - plan.cost, start + self.capacity.chunk_tokens)
         end, through = self._add_images(plan, sequence, end, budget)
+        if self.capacity.whole_spans:
+            end = _clear_of_spans(plan, sequence, end, ready)
         if end == start and not through:
             return
         draws = end == sequence.known < sequence.final_length
@@ -293,3 +297,18 @@ class Scheduler:
         if features.encoded > first:
             plan.encodes.append(Encode(features, first, features.encoded, adapter_slot))
         return features.encoded > first
+
+
+def _clear_of_spans(plan: Plan, sequence: Sequence, end: int, ready: int) -> int:
+    """Moves a chunk's end out of a span: back, unless the chunk would then be empty.
+
+    Then the span overdraws the budget and the window, or it might never get its turn. It is the
+    whole chunk, so a NaN that its last token misses is in no page that another image shares.
+    """
+    start = sequence.computed
+    for span in sequence.request.spans():
+        if max(span.start, start) < end < span.stop:
+            if start < span.start:
+                return span.start
+            return span.stop if span.stop <= ready and not plan.encodes else start
+    return end

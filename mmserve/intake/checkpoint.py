@@ -43,7 +43,7 @@ def read_checkpoint(settings: Settings) -> Checkpoint:
     template = ChatTemplate(
         find_template(settings.chat_template, folder, tokenizer),
         tokenizer,
-        marker,
+        spec.vision.placeholder if spec.vision else None,
         find_tool_template(settings.chat_template, tokenizer),
     )
 

@@ -42,6 +42,9 @@ class PromptBuilder:
                 "The tokenizer gives %s the id %d, and the config %d. The tokenizer's is used.",
                 *(spec.vision.marker, tokenizer.marker_id, spec.vision.marker_id),
             )
+        self._placeholder_id = self._marker_in_ids
+        if spec.vision and spec.vision.placeholder != spec.vision.marker:
+            self._placeholder_id = tokenizer.special_id(spec.vision.placeholder)
         if extra := sum(id >= self._vocab_size for id in tokenizer.ids - {tokenizer.marker_id}):
             log.warning("%d tokens have no embedding. Text that yields one is refused.", extra)
 
@@ -55,10 +58,10 @@ class PromptBuilder:
             prompt = self._template.render(prompt, field)
         if self._vision:
             if isinstance(prompt, str):
-                name, markers = self._vision.marker, prompt.count(self._vision.marker)
+                name, markers = self._vision.placeholder, prompt.count(self._vision.placeholder)
             else:
-                name = f"{self._vision.marker}, id {self._marker_in_ids}"
-                markers = sum(id == self._marker_in_ids for id in prompt)
+                name = f"{self._vision.placeholder}, id {self._placeholder_id}"
+                markers = sum(id == self._placeholder_id for id in prompt)
             if markers != len(draft.images):
                 raise InvalidRequest(
                     field,
@@ -86,11 +89,14 @@ class PromptBuilder:
         """The ids that stand for this text in a request: an image's marker stays one id."""
         self._refuse_hopeless(text, draft.fields.prompt)
         ids = self._tokenizer.encode(text, draft.add_special_tokens)
-        return self.visible_ids(IMAGE_SLOT if id == self._tokenizer.marker_id else id for id in ids)
+        return self.visible_ids(self._with_slots(ids))
 
     def visible_ids(self, ids: Iterable[int]) -> list[int]:
         """As a processor writes them, with the marker's id wherever an image is."""
         return [self._marker_in_ids or 0 if id == IMAGE_SLOT else id for id in ids]
+
+    def _with_slots(self, ids: list[int]) -> Iterator[int]:
+        return (IMAGE_SLOT if id == self._tokenizer.marker_id else id for id in ids)
 
     def _refuse_hopeless(self, prompt: str | list[int] | Chat, field: str) -> None:
         if self._cannot_fit(prompt):
@@ -119,18 +125,18 @@ class PromptBuilder:
     def _expand_text(self, text: str, layouts: list[Layout]) -> str:
         if not self._vision:
             return text
-        first, *rest = text.split(self._vision.marker)
+        first, *rest = text.split(self._vision.placeholder)
         expansions = map(self._expansion, layouts)
         return first + "".join(map(str.__add__, expansions, rest))
 
     def _expand_ids(self, ids: list[int], layouts: list[Layout]) -> list[int]:
         expanded, remaining = [], iter(layouts)
         for id in ids:
-            if id != self._marker_in_ids:
+            if id != self._placeholder_id:
                 expanded.append(id)
                 continue
             inner = self._tokenizer.encode(self._expansion(next(remaining)), False)
-            expanded += [id if each == self._tokenizer.marker_id else each for each in inner]
+            expanded += self.visible_ids(self._with_slots(inner))
         return expanded
 
     def _check_ids(self, draft: Draft, ids: set[int]) -> None:

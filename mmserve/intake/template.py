@@ -69,11 +69,11 @@ class ChatTemplate:
         parameters = inspect.signature(tokenizer.original.apply_chat_template).parameters
         self._reserved = {"messages", "conversations", *parameters}
         # Each ability is tried as if the template had it.
-        self._takes_parts = self.has_tools = True
+        self._takes_parts = self._takes_system_parts = self.has_tools = True
         text = self._try(Chat([Turn("user", [None, "Hello"])])) if marker else ""
         self._takes_parts = "Hello" in text and text.count(marker or "") == 1
-        text = self._try(Chat([Turn("system", ["RULES"]), Turn("user", ["Hello"])]))
-        self._takes_system = "RULES" in text
+        text = self._try(Chat([Turn("system", ["RULES", "MORE"]), Turn("user", ["Hello"])]))
+        self._takes_system, self._takes_system_parts = "RULES" in text, "MORE" in text
         self.has_tools = bool(_IN_HERMES_STYLE.search(self._try(_TOOL_PROBE)))
         if source and not self._takes_parts:
             try:
@@ -118,7 +118,7 @@ class ChatTemplate:
         variables = {name: escape(v) if isinstance(v, str) else v for name, v in chat.variables}
         return str(
             tokenizer.original.apply_chat_template(
-                [m | {"content": self._content(m["content"], is_native)} for m in messages],
+                [m | {"content": self._content(m, is_native)} for m in messages],
                 tools=tools or None,
                 chat_template=source,
                 add_generation_prompt=chat.add_generation_prompt,
@@ -128,7 +128,10 @@ class ChatTemplate:
             )
         )
 
-    def _content(self, parts: hermes.Parts, beside_tools: bool) -> Any:
+    def _content(self, message: hermes.Message, beside_tools: bool) -> Any:
+        parts: hermes.Parts = message["content"]
+        if message["role"] == "system" and not self._takes_system_parts and None not in parts:
+            parts = ["\n".join(filter(None, parts))]  # Gemma's would drop all but the first
         if not self._takes_parts:
             return "\n".join(self._marker or "" if part is None else part for part in parts)
         if beside_tools and None not in parts:  # where even such templates expect a string

@@ -59,6 +59,12 @@ class Tokenizer:
     def decode(self, ids: list[int]) -> str:
         return str(self._backend.decode(ids, skip_special_tokens=False))
 
+    def special_id(self, token: str) -> int:
+        id = self._backend.token_to_id(token)
+        if id is None or token not in self._special_tokens():
+            raise StartupError(f"the tokenizer has no special token {token} (see --tokenizer-path)")
+        return id
+
     def token_text(self, id: int) -> str:
         return self.token_bytes(id).decode(errors="replace")
 

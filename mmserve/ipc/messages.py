@@ -25,6 +25,8 @@ class MemoryPlan(Struct, frozen=True, kw_only=True):
     dtype: str
     rows: int
     step_tokens: int
+    most_tokens: int
+    """What a step has room for, since a span that cannot be split may overdraw its budget."""
     pages: int
     feature_tiles: int
     tower_tiles: int

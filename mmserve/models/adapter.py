@@ -63,6 +63,8 @@ def _read_layers(folder: Path, model: Model) -> dict[Site, tuple[str, dict[str, 
         raise StartupError(f"there is no {_WEIGHTS_FILE}; pickles are never loaded")
     modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in read_tensors((str(folder / _WEIGHTS_FILE),)):
+        if model.tower:
+            key, tensor = model.tower.as_layer(key, tensor)
         if not (match := _KEY.fullmatch(key)):
             raise StartupError(f"{key} would go unused: only LoRA's A and B are supported")
         if not tensor.is_floating_point() or tensor.itemsize < 2:

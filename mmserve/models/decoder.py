@@ -27,6 +27,8 @@ class Tokens(NamedTuple):
     residual: Tensor
     attended: Tensor
     places: Places
+    window_places: Places
+    """For the layers that have a window."""
     attention: AttentionBatch
     adapters: Adapters | None
     sources: Tensor
@@ -37,6 +39,12 @@ class Tokens(NamedTuple):
 
 def _weight(*shape: int) -> nn.Parameter:
     return nn.Parameter(torch.empty(shape), requires_grad=False)
+
+
+def _normalise(
+    x: Tensor, gain: Tensor, spec: DecoderSpec, residual: Tensor | None = None
+) -> Tensor:
+    return rms_norm(x, gain, spec.norm_eps, residual, spec.norms_add_one)
 
 
 class Projection(nn.Module):
@@ -62,8 +70,10 @@ class Projection(nn.Module):
     def multiply(self, x: Input) -> Tensor:
         return linear(x, self.narrowed or self.weight, self.bias)
 
-    def normalise(self, x: Tensor, gain: Tensor, eps: float, residual: Tensor | None) -> Input:
-        return rms_norm(x, gain, eps, residual)
+    def normalise(
+        self, x: Tensor, gain: Tensor, spec: DecoderSpec, residual: Tensor | None
+    ) -> Input:
+        return _normalise(x, gain, spec, residual)
 
     def activate(self, gate_up: Tensor, kind: Activation) -> Input:
         return gated_activation(gate_up, kind)
@@ -90,35 +100,51 @@ class Layer(nn.Module):
         self.mlp_norm = _weight(hidden)
         self.gate_up = Projection(hidden, {"mlp.gate_proj": mlp, "mlp.up_proj": mlp}, spec.mlp_bias)
         self.down = Projection(mlp, {"mlp.down_proj": hidden}, spec.mlp_bias)
+        self.update_norms = _weight(2, hidden) if spec.has_update_norms else None
 
     def attend(self, update: Tensor | None, tokens: Tokens, cache: Cache) -> None:
         """Adds the previous layer's update to the residual, and fills `tokens.attended`."""
+        spec, norm = self.spec, None
         if update is None:
-            x = self.qkv.normalise(tokens.residual, self.attention_norm, self.spec.norm_eps, None)
+            x = self.qkv.normalise(tokens.residual, self.attention_norm, spec, None)
         else:
-            x = self.qkv.normalise(update, self.attention_norm, self.spec.norm_eps, tokens.residual)
+            x = self.qkv.normalise(update, self.attention_norm, spec, tokens.residual)
         keys, values = cache
-        norm = None if self.head_norm is None else HeadNorm(self.head_norm, self.spec.norm_eps)
-        queries = rope_and_store(self.qkv(x, tokens.adapters), tokens.places, keys, values, norm)
-        scale = self.spec.head_size**-0.5
+        if self.head_norm is not None:
+            norm = HeadNorm(self.head_norm, spec.norm_eps, spec.norms_add_one)
+        places = tokens.window_places if self.window else tokens.places
+        queries = rope_and_store(self.qkv(x, tokens.adapters), places, keys, values, norm)
         paged_attention(
-            queries, keys, values, tokens.attention, scale, self.window, tokens.attended
+            queries,
+            keys,
+            values,
+            tokens.attention,
+            spec.attention_scale,
+            self.window,
+            tokens.attended,
         )
 
     def feed_forward(self, attended: Tensor, residual: Tensor, adapters: Adapters | None) -> Tensor:
-        update = self.output(attended.flatten(1), adapters)
-        x = self.gate_up.normalise(update, self.mlp_norm, self.spec.norm_eps, residual)
+        update = self._finish(self.output(attended.flatten(1), adapters), 0)
+        x = self.gate_up.normalise(update, self.mlp_norm, self.spec, residual)
         x = self.down.activate(self.gate_up(x, adapters), self.spec.activation)
-        return self.down(x, adapters)
+        return self._finish(self.down(x, adapters), 1)
+
+    def _finish(self, update: Tensor, index: int) -> Tensor:
+        gains = self.update_norms
+        return update if gains is None else _normalise(update, gains[index], self.spec)
 
     def projections(self) -> tuple[Projection, ...]:
         return self.qkv, self.output, self.gate_up, self.down
 
     def checkpoint_views(self) -> dict[str, Tensor]:
-        views: dict[str, Tensor] = {
-            "input_layernorm.weight": self.attention_norm,
-            "post_attention_layernorm.weight": self.mlp_norm,
-        }
+        views: dict[str, Tensor] = {"input_layernorm.weight": self.attention_norm}
+        if self.update_norms is None:
+            views["post_attention_layernorm.weight"] = self.mlp_norm
+        else:
+            views["post_attention_layernorm.weight"] = self.update_norms[0]
+            views["pre_feedforward_layernorm.weight"] = self.mlp_norm
+            views["post_feedforward_layernorm.weight"] = self.update_norms[1]
         if self.head_norm is not None:
             views["self_attn.q_norm.weight"], views["self_attn.k_norm.weight"] = self.head_norm
         for projection in self.projections():
@@ -153,7 +179,7 @@ class Decoder(nn.Module):
         self, attended: Tensor, residual: Tensor, adapters: Adapters | None, out: Tensor
     ) -> Tensor:
         update = self.layers[-1].feed_forward(attended, residual, adapters)
-        x = rms_norm(update, self.norm, self.spec.norm_eps, residual)
+        x = _normalise(update, self.norm, self.spec, residual)
         head = self.embedding if self.head is None else self.head
         if x.is_cuda:
             return torch.mm(x, head.T, out=out)

@@ -34,7 +34,17 @@ class DecoderSpec(Struct, frozen=True, kw_only=True):
     mlp_bias: bool
     tied_embeddings: bool
     rope: Rope
+    window_rope: Rope | None = None
+    """For the layers that have a window, if theirs is another."""
+    attention_scale: float
+    embedding_scale: float | None = None
+    """Of tokens' embeddings, and not of images' features."""
     has_head_norm: bool = False
+    has_update_norms: bool = False
+    """What attention and the MLP add to the residual is normalised first."""
+    norms_add_one: bool = False
+    """A norm's gain is 1 + its weight."""
+    overflows_float16: bool = False
 
     @property
     def layers(self) -> int:
@@ -79,6 +89,10 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     quantization: Quantization | None = None
     adapter_slots: int = 0
     adapter_rank: int = 0
+
+    @property
+    def two_way_rows(self) -> int:
+        return self.vision.two_way_rows if self.vision else 0
 
 
 class Block(Struct, frozen=True, array_like=True):

@@ -33,6 +33,8 @@ class Sections(NamedTuple):
     """A word for each axis of each token."""
     slots: Any
     adapter_slots: Any
+    ahead: Any
+    """As in `AttentionBatch`. It is empty for a model whose attention is always causal."""
     counts: Any
     decodes: Any
     query_tiles: Any
@@ -52,6 +54,8 @@ class _Draft:
         self.adapter_slots = array("i")
         self.query_tiles: list[tuple[int, int, int, int]] = []
         self.sampling: list[bytes] = []
+        self.two_way: list[range] = []
+        """Runs of tokens that see each other."""
 
 
 class Inputs:
@@ -60,7 +64,7 @@ class Inputs:
         self._newline_source = store.spec.decoder.vocab_size + store.features.shape[1] - 1
         self._axes = AXES if store.spec.decoder.rope.axes else 1
         plan = store.plan
-        self.max_tokens = tokens = max(plan.step_tokens, buckets.max_tokens)
+        self.max_tokens = tokens = max(plan.most_tokens, buckets.max_tokens)
         self.max_rows = rows = max(plan.rows, buckets.rows[-1])
         query_tiles = max(tokens // QUERY_TILE + rows, buckets.shapes[-1].query_tiles)
         heap_per_row = pages_for(store.spec.context_length) + 2 * (
@@ -68,7 +72,13 @@ class Inputs:
         )
         self._mask_words = -(-store.spec.decoder.vocab_size // 32)
         heap_per_row += self._mask_words
-        sizes = [tokens, self._axes * tokens, tokens, tokens]
+        sizes = [
+            tokens,
+            self._axes * tokens,
+            tokens,
+            tokens,
+            tokens if store.spec.two_way_rows else 0,
+        ]
         sizes += 2, 4 * rows, 4 * query_tiles, rows, ROW_WORDS * rows
         self._starts = [0, *accumulate(size + -size % 4 for size in sizes)]
         words = self._starts[-1] + rows * heap_per_row
@@ -105,7 +115,8 @@ class Inputs:
         sections = self.device
         decodes = sections.decodes[: 4 * shape.decodes].view(-1, 4)
         query_tiles = sections.query_tiles[: 4 * shape.query_tiles].view(-1, 4)
-        return AttentionBatch(decodes, query_tiles, sections.counts[:2], sections.heap)
+        ahead = sections.ahead if self._spec.two_way_rows else None
+        return AttentionBatch(decodes, query_tiles, sections.counts[:2], sections.heap, ahead)
 
     def positions(self, tokens: int) -> torch.Tensor:
         return self.device.positions[: self._axes * tokens].view(tokens, self._axes)
@@ -139,6 +150,9 @@ class Inputs:
         for offset in range(start, end, QUERY_TILE):
             length = min(QUERY_TILE, end - offset)
             draft.query_tiles.append((first + offset - start, length, offset + length, page_list))
+        for span in sequence.request.spans() if self._spec.two_way_rows else ():
+            if inside := range(max(span.start, start) - start, min(span.stop, end) - start):
+                draft.two_way.append(range(first + inside.start, first + inside.stop))
 
     def _sources(self, sequence: Sequence, start: int, end: int) -> np.ndarray:
         sources = np.array(sequence.tokens[start:end], dtype=np.int32)
@@ -197,6 +211,9 @@ class Inputs:
         _write(host.positions[: self._axes * tokens], draft.positions, 0)
         _write(host.slots[:tokens], draft.slots, _NO_SLOT)
         _write(host.adapter_slots[:tokens], draft.adapter_slots, NO_ADAPTER)
+        host.ahead[:tokens] = 0
+        for run in draft.two_way:
+            host.ahead[run.start : run.stop] = np.arange(len(run))[::-1]
         host.counts[:2] = len(draft.decodes) // 4, len(draft.query_tiles)
         _write(host.decodes, draft.decodes)
         _write(host.query_tiles, array("i", [word for tile in draft.query_tiles for word in tile]))

@@ -23,6 +23,7 @@ _CUDA_LIBRARY_BYTES = 640 * MIB  # kernels, workspaces and graphs of a worker
 _PYTHON_PROCESS_BYTES = 300 * MIB
 _STAGING_BYTES = 512 * MIB
 _STEP_FLOPS = 60e12  # about 100 ms on an H100, which bounds the gap between a stream's tokens
+_TOWER_TILES, _TOWER_PATCHES = 16, 16384  # in one pass; more take memory and save no time
 _CPU_STEP_TOKENS = 512
 _CPU_CACHE_TOKENS = 65536
 _MOST_NARROWED_BYTES = 2048 * MIB  # which take a new worker 15 s to make
@@ -55,18 +56,19 @@ def plan_memory(
     rows, vision = settings.max_running_requests, spec.vision
     step_tokens = settings.chunked_prefill_size or _step_tokens(spec, rows, on_gpu)
     feature_tiles = max(settings.image_cache_tiles, vision.max_tiles) if vision else 0
-    tower_tiles = 16 if on_gpu else 1
+    most_tokens = step_tokens + spec.two_way_rows
+    tower_tiles = _tower_tiles(spec) if on_gpu else 1
     staging = max(_STAGING_BYTES, 3 * settings.max_image_pixels) if vision else 0
 
     workers = 1 if settings.no_standby else 2
     graphs = on_gpu and not settings.disable_cuda_graph
-    step = _step_bytes(spec, dtype, step_tokens)
+    step = _step_bytes(spec, dtype, most_tokens)
     sampler = min(rows + 1, HEAD_ROWS) * spec.decoder.vocab_size * (dtype.itemsize + 5)
     tower = model.tower.scratch_bytes(tower_tiles, dtype.itemsize) if model.tower else 0
     if model.tower and spec.adapter_slots:
         tower += lora.scratch_bytes(model.tower.pass_rows(tower_tiles), 3, spec.adapter_rank)
-    graph_step = _step_bytes(spec, dtype, min(step_tokens, MAX_GRAPH_TOKENS))
-    quantized = _quantized_bytes(model, dtype, step_tokens, on_gpu)
+    graph_step = _step_bytes(spec, dtype, min(most_tokens, MAX_GRAPH_TOKENS))
+    quantized = _quantized_bytes(model, dtype, most_tokens, on_gpu)
     narrowed = 0 if on_gpu else _narrowed_bytes(spec, dtype)
     worker = {
         "16-bit copy of the decoder": narrowed,
@@ -108,6 +110,7 @@ def plan_memory(
         dtype=dtype_name,
         rows=rows,
         step_tokens=step_tokens,
+        most_tokens=most_tokens,
         pages=pages,
         feature_tiles=feature_tiles,
         tower_tiles=tower_tiles,
@@ -130,12 +133,25 @@ def _require_fp8(spec: ModelSpec, fp8_cache: bool, device: torch.device) -> None
 
 
 def _select_dtype(name: str, spec: ModelSpec, on_gpu: bool) -> str:
+    overflows = spec.decoder.overflows_float16
+    if overflows and name in ("half", "float16"):
+        raise StartupError(
+            f"--dtype {name}: the activations of {spec.model_type} overflow float16; "
+            "use bfloat16 or float32"
+        )
     if name != "auto":
         return {"half": "float16", "float": "float32"}.get(name, name)
     if not on_gpu:
         return "float32"
     has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    if overflows:
+        return "bfloat16" if has_bfloat16 else "float32"
     return "bfloat16" if has_bfloat16 and spec.saved_dtype != "float16" else "float16"
+
+
+def _tower_tiles(spec: ModelSpec) -> int:
+    patches = spec.vision.encoder.positions if isinstance(spec.vision, TiledFamily) else 1
+    return max(1, min(_TOWER_TILES, _TOWER_PATCHES // patches))
 
 
 def _step_tokens(spec: ModelSpec, rows: int, on_gpu: bool) -> int:

@@ -41,7 +41,7 @@ class ModelRunner:
         self._store, self._decoder, self._device = store, store.model.decoder, store.device
         plan, spec, device = store.plan, store.spec.decoder, store.device
         self._buckets = Buckets(
-            plan.rows, plan.step_tokens, plan.tower_tiles, device.type == "cuda"
+            plan.rows, plan.most_tokens, plan.tower_tiles, device.type == "cuda"
         )
         self._graphs = Graphs()
         self._inputs = Inputs(store, self._buckets)
@@ -59,7 +59,7 @@ class ModelRunner:
         self._logits = like.new_empty(HEAD_ROWS, spec.vocab_size)
         self._drawn = torch.zeros(rows, 2, dtype=torch.int32, device=device)
         self._last_tokens = torch.zeros(plan.rows + 1, dtype=torch.int32, device=device)
-        self._rotary = Rotary(*astuple(spec.rope))
+        self._rotaries = [Rotary(*astuple(rope)) for rope in (spec.rope, spec.window_rope) if rope]
         self._has_token = torch.ones(spec.vocab_size, dtype=torch.bool, device=device)
         self._has_token[list(store.spec.spare_rows)] = False
 
@@ -150,14 +150,18 @@ class ModelRunner:
 
     def _embed(self, tokens: int) -> None:
         sources, out = self._inputs.device.sources[:tokens], self._residual[:tokens]
-        embed(sources, self._decoder.embedding, self._store.features[0], self._last_tokens, out)
+        table, scale = self._decoder.embedding, self._decoder.spec.embedding_scale
+        embed(sources, table, self._store.features[0], self._last_tokens, out, scale)
 
     def _decoder_stage(self, shape: Shape) -> None:
         sections, n = self._inputs.device, shape.tokens
+        positions, slots = self._inputs.positions(n), sections.slots[:n]
+        places = [Places(rotations(rotary, positions), slots) for rotary in self._rotaries]
         tokens = Tokens(
             self._residual[:n],
             self._attended[:n],
-            Places(rotations(self._rotary, self._inputs.positions(n)), sections.slots[:n]),
+            places[0],
+            places[-1],
             self._inputs.attention(shape),
             self.adapters.of_rows(sections.adapter_slots[:n]) if self.adapters else None,
             sections.sources[:n],

@@ -197,6 +197,7 @@ def _build_scheduler(store: Store, reuse_prefixes: bool) -> Scheduler:
         chunk_tokens=min([plan.step_tokens, *windows]),
         token_flops=decoder.token_flops,
         reuse_prefixes=reuse_prefixes,
+        whole_spans=bool(store.spec.two_way_rows),
     )
 
     def work_of(layout: Layout) -> Work:

@@ -62,3 +62,6 @@ def randomize(model: torch.nn.Module, seed: int) -> None:
             gain = 3.0 if "embed_tokens" in name or "lm_head" in name else 1.0
             gain *= 1.6 if "q_proj" in name or "k_proj" in name else 1.0
             parameter.copy_(gain * noise / parameter[0].numel() ** 0.5)
+    for module in model.modules():
+        if type(module).__name__ == "Gemma3RMSNorm":  # whose gain is 1 + its weight
+            module.weight -= 1

@@ -2,7 +2,20 @@
 
 from tests.checkpoints.names import CONTEXT
 
+_GEMMA = {
+    "model_type": "gemma3_text",
+    "num_hidden_layers": 3,
+    "sliding_window_pattern": 2,
+    "sliding_window": 40,
+    "head_dim": 32,
+    "query_pre_attn_scalar": 12,
+    "rope_theta": 1e4,
+    "rope_local_base_freq": 100.0,
+}
 DECODERS = {
+    "gemma3": _GEMMA | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "gemma3-text": _GEMMA
+    | {"num_key_value_heads": 1, "head_dim": 256, "query_pre_attn_scalar": 168},
     "llava": {"model_type": "llama", "num_key_value_heads": 4},
     "llava-siglip": {"model_type": "qwen2"},
     "llava-next": {"model_type": "mistral", "sliding_window": None},

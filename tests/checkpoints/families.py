@@ -119,6 +119,19 @@ def _qwen(prefix, patch_size, **vision):
     return parts
 
 
+def _gemma3(decoder, tokenizer):
+    config = transformers.Gemma3Config(
+        text_config=decoder,
+        vision_config=_encoder(60, 5, model_type="siglip_vision_model", vision_use_head=False),
+        mm_tokens_per_image=16,
+        boi_token_index=tokenizer.boi_token_id,
+        eoi_token_index=tokenizer.eoi_token_id,
+        image_token_index=tokenizer.image_token_id,
+    )
+    images = pillow_processor("Gemma3")(size={"height": 60, "width": 60})
+    return config, transformers.Gemma3Processor(images, tokenizer, image_seq_length=16)
+
+
 _LATER_QWEN = {"hidden_size": 48, "intermediate_size": 84, "out_hidden_size": 64}
 VISION_PARTS = {
     "qwen2-vl": _qwen("Qwen2VL", 7, embed_dim=48, mlp_ratio=2, hidden_size=64),
@@ -126,6 +139,7 @@ VISION_PARTS = {
     "qwen3-vl": _qwen(
         "Qwen3VL", 8, num_position_embeddings=36, deepstack_visual_indexes=[0, 2], **_LATER_QWEN
     ),
+    "gemma3": _gemma3,
     "llava": _llava,
     "llava-siglip": _llava_siglip,
     "llava-next": _llava_next,

@@ -1,9 +1,17 @@
 """The tiny models, by the names that tests are parametrised with."""
 
-TILED_MODELS = ("llava", "llava-siglip", "llava-next", "llava-onevision", "idefics3", "smolvlm")
+TILED_MODELS = (
+    "llava",
+    "llava-siglip",
+    "llava-next",
+    "llava-onevision",
+    "idefics3",
+    "smolvlm",
+    "gemma3",
+)
 QWEN_MODELS = ("qwen2-vl", "qwen2.5-vl", "qwen3-vl")
 VISION_MODELS = (*TILED_MODELS, *QWEN_MODELS)
-TEXT_MODELS = ("llama", "llama-mqa-tied", "mistral-window", "qwen2", "qwen3")
+TEXT_MODELS = ("llama", "llama-mqa-tied", "mistral-window", "qwen2", "qwen3", "gemma3-text")
 
 CONTEXT = 2048
 SPARE_ROWS = 5

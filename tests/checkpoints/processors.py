@@ -12,6 +12,7 @@ import transformers
 def load_processor(folder):
     """The checkpoint's processor, on Pillow even where torchvision is installed."""
     classes = {
+        "gemma3": "Gemma3Processor",
         "llava": "LlavaProcessor",
         "llava_next": "LlavaNextProcessor",
         "llava_onevision": "LlavaOnevisionProcessor",

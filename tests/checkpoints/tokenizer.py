@@ -5,7 +5,15 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 
 from tests.checkpoints.names import QWEN_MODELS, VISION_MODELS
 
-WITH_BOS = {"llava", "llava-next", "llama", "llama-mqa-tied", "mistral-window"}
+WITH_BOS = {
+    "llava",
+    "llava-next",
+    "llama",
+    "llama-mqa-tied",
+    "mistral-window",
+    "gemma3",
+    "gemma3-text",
+}
 _MERGES = [("Ċ", "Ċ"), ("Ġ", "t"), ("h", "e"), ("Ġt", "he"), ("i", "n"), ("e", "r"), ("Ġ", "a")]
 _IDEFICS3_TOKENS = [
     "<fake_token_around_image>",
@@ -15,6 +23,12 @@ _IDEFICS3_TOKENS = [
 ]
 QWEN_TOKENS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>", "<|video_pad|>"]
 _PLACEHOLDERS = dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl"), "".join(QWEN_TOKENS[:3]))
+_GEMMA_TOKENS = {
+    "boi_token": "<start_of_image>",
+    "eoi_token": "<end_of_image>",
+    "image_token": "<image_soft_token>",
+}
+_PLACEHOLDERS["gemma3"] = _GEMMA_TOKENS["boi_token"]
 CHAT_TEMPLATE = (
     "{% for message in messages %}{{ '<|im_start|>' + message['role'] + '\n' }}"
     "{% if message['content'] is string %}{{ message['content'] }}"
@@ -50,4 +64,5 @@ def tiny_tokenizer(name):
         eos_token="<|im_end|>",
         pad_token="<pad>",
         unk_token="<pad>",
+        extra_special_tokens=_GEMMA_TOKENS if name == "gemma3" else {},
     )

@@ -51,6 +51,16 @@ def test_a_stream_gets_a_token_in_every_step_of_a_burst():
     assert all(plan.chunks[0].sequence.id == stream for plan in rig.runner.plans[:60])
 
 
+def test_a_span_that_cannot_be_split_gets_its_turn_beside_streams_that_miss_none():
+    rig = Rig(step_tokens=8, chunk_tokens=8, tile_cost=1, whole_spans=True)
+    streams = [rig.submit(request(text(1, 2000 + n), new=60)) for n in range(7)]
+    id = rig.submit(request(text(3), picture("a", tokens=100, runs=2), new=1))
+    for _ in range(12):
+        rig.turn()
+    rig.assert_undisturbed(id)
+    assert all([c.sequence.id for c in plan.chunks[:7]] == streams for plan in rig.runner.plans)
+
+
 def test_a_thousand_images_some_abandoned_leave_nothing_behind():
     rig = Rig()
     for number in range(1000):

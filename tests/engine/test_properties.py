@@ -32,8 +32,14 @@ class CheckedRunner(FakeRunner):
         tiles = sum(encode.end - encode.start for encode in plan.encodes)
         assert plan.cost == sum(lengths) + tiles * self.rig.tile_cost > 0
         overdraft = self.rig.tile_cost - 1 if tiles == 1 else 0
+        for chunk, length in zip(plan.chunks, lengths, strict=True):
+            spans = [*chunk.sequence.request.spans()] if capacity.whole_spans and length else []
+            assert not any(span.start < chunk.end < span.stop for span in spans)
+            is_one_span = any(chunk.start in span and chunk.end == span.stop for span in spans)
+            assert length <= capacity.chunk_tokens or is_one_span
+            if is_one_span and chunk is plan.chunks[-1] and not tiles:
+                overdraft = length - 1
         assert plan.cost <= scheduler.budget.limit + overdraft
-        assert max(lengths) <= capacity.chunk_tokens
         assert len({c.sequence.row for c in plan.chunks}) == len(lengths)
         assert len(lengths) <= scheduler.batch_cap.limit
         (trial,) = {chunk.sequence.trial for chunk in plan.chunks}
@@ -62,6 +68,7 @@ class Scenario:
             chunk_tokens=random.choice([7, 400, 400]),
             tile_cost=random.choice([1, 8, 30]),
             reuse_prefixes=random.random() < 0.9,
+            whole_spans=random.random() < 0.4,
         )
         self.adapters = random.choice([[b""], [b"", b"x", b"y", b"z", b"w"]])
         self.aborted = set()

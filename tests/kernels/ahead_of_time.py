@@ -69,14 +69,17 @@ def compiling_for(capability):
         yield compiled
 
 
-def launch_attention(tokens, query_heads, kv_heads, head_size, dtype, cache_dtype=None, tiles=True):
-    """With metadata whose alignment varies with the token count."""
+def launch_attention(
+    tokens, query_heads, kv_heads, head_size, dtype, cache_dtype=None, tiles=True, window=None
+):
+    """With metadata whose alignment varies with the token count. A window comes with `ahead`."""
     q = torch.empty(tokens, query_heads + 2 * kv_heads, head_size, dtype=dtype)[:, :query_heads]
     cache = torch.empty(tokens, kv_heads, 16, head_size, dtype=cache_dtype or dtype)
     packed = torch.empty(5 * tokens, dtype=torch.int32)[tokens:]
     entries = packed.view(tokens, 4)
-    batch = AttentionBatch(entries, entries if tiles else entries[:0], packed[:2], packed[:tokens])
-    paged_attention_triton(q, cache, cache, batch, 0.1, None, q.contiguous())
+    pages, ahead = packed[:tokens], packed if window else None
+    batch = AttentionBatch(entries, entries if tiles else entries[:0], packed[:2], pages, ahead)
+    paged_attention_triton(q, cache, cache, batch, 0.1, window, q.contiguous())
 
 
 def launch_layer(tokens, fp8=False):
@@ -98,6 +101,18 @@ def launch_layer(tokens, fp8=False):
     launch_attention(tokens, 32, 8, 128, BF16, cache.dtype)
 
 
+def launch_gemma_layer(tokens):
+    """What Gemma 3 4B has that Llama has not."""
+    hidden, qkv = (torch.empty(tokens, width, dtype=BF16) for width in (2560, 4096))
+    cache = torch.empty(tokens, 4, 16, 256, dtype=BF16)
+    indices = torch.empty(2 * tokens, dtype=torch.int32)[tokens:]
+    embed_triton(indices, torch.empty(8, 2560, dtype=BF16), hidden, indices, hidden, 50.6)
+    rms_norm_triton(hidden, hidden[0], 1e-6, hidden, plus_one=True)
+    norm = HeadNorm(hidden[0], 1e-6, plus_one=True)
+    rope_and_store_triton(qkv, Places(torch.empty(8, 256), indices), cache, cache, norm)
+    launch_attention(tokens, 8, 4, 256, BF16, window=1024)
+
+
 def launch_products(rows, fp8):
     x = torch.empty(rows, 256, dtype=BF16)
     # The smallest groups have the most scales to hold.
@@ -116,7 +131,6 @@ def launch_adapters(rows):
 def launch_other_shapes():
     """Attention's shapes follow the size of a head, the heads in a group, and the dtype."""
     launch_attention(1, 9, 3, 64, BF16)
-    launch_attention(1, 8, 2, 256, BF16)
     launch_attention(1, 32, 1, 128, BF16, tiles=False)
     launch_attention(1, 32, 8, 128, torch.float32)
     x = torch.empty(1, 256)
@@ -145,6 +159,7 @@ def launch_everything(capability, tokens, rows):
         launch_whole_image(count)
         for fp8 in {False, has_fp8}:
             launch_layer(count, fp8)
+        launch_gemma_layer(count)
     for count in rows:
         launch_products(count, has_fp8)
         launch_adapters(count)

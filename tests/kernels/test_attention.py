@@ -1,4 +1,4 @@
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -56,7 +56,8 @@ class Step:
             positions = torch.arange(len(k), device=DEVICE)
             age = positions[-len(q) :, None] - positions
             scores = torch.einsum("qhd,khd->hqk", q, k) * self.scale
-            scores.masked_fill_((age < 0) | (age >= (window or len(k))), -torch.inf)
+            ahead = 0 if self.batch.ahead is None else self.batch.ahead[rows, None]
+            scores.masked_fill_((age < -ahead) | (age >= (window or len(k))), -torch.inf)
             out[rows] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), v)
         return out
 
@@ -124,6 +125,18 @@ def test_head_layouts(heads):
 def test_sliding_window(window):
     step = make_step([(1, 3), (1, 230), (70, 300), (40, 40)], heads=(1, 1, 16))
     assert_attends(step.run(paged_attention_triton, window), step.dense_reference(window))
+
+
+@both
+@pytest.mark.parametrize(("window", "head_size"), [(None, 16), (5, 16), (100, 256)])
+def test_spans_whose_tokens_see_each_other(attention, window, head_size):
+    """One crosses a tile's end, one began in the cache, and one ends its context in mid-page."""
+    step = make_step([(150, 170), (1, 40), (30, 37)], heads=(1, 1, head_size))
+    ahead = int32([0] * len(step.q))
+    for start, end in (0, 9), (11, 13), (60, 145), (163, 183):
+        ahead[start:end] = int32(range(end - start)).flip(0)
+    step.batch = replace(step.batch, ahead=ahead)
+    assert_attends(step.run(attention, window), step.dense_reference(window))
 
 
 @pytest.mark.parametrize(

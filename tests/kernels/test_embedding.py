@@ -22,3 +22,12 @@ def test_text_needs_no_features_or_sampled_tokens(embed):
     out = table.new_empty(2, 1100)
     embed(int32([3, 3]), table, table[:0], int32([]), out)
     assert_identical(out, table[[3, 3]])
+
+
+@both
+@every_dtype
+def test_the_scale_is_rounded_first_and_spares_features(embed, dtype):
+    table, features = normal(10, 1100, dtype=dtype), normal(3, 1100, dtype=dtype, seed=1)
+    out, scale = table.new_empty(3, 1100), 2560**0.5
+    embed(int32([9, -1, 11]), table, features, int32([4]), out, scale)
+    assert_identical(out, torch.cat([table[[9, 4]] * table.new_tensor(scale), features[[1]]]))

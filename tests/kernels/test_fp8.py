@@ -60,12 +60,13 @@ def test_quantising_matches_twin(dtype, limit):
 
 
 @every_dtype
-def test_fusing_changes_nothing(dtype):
+@pytest.mark.parametrize("plus_one", [False, True])
+def test_fusing_changes_nothing(dtype, plus_one):
     x, gain = normal(3, 576, dtype=dtype), normal(576, dtype=dtype, seed=1)
     residuals = normal(3, 576, dtype=dtype, seed=2).repeat(2, 1, 1)
     assert_same_rows(
-        rms_norm_fp8_triton(x, gain, 1e-5, residuals[0], math.inf),
-        quantize_rows_torch(rms_norm_triton(x, gain, 1e-5, residuals[1])),
+        rms_norm_fp8_triton(x, gain, 1e-5, residuals[0], math.inf, plus_one),
+        quantize_rows_torch(rms_norm_triton(x, gain, 1e-5, residuals[1], plus_one)),
     )
     assert_identical(*residuals)
     assert_same_rows(

@@ -29,12 +29,14 @@ def test_kernel_matches_twin_bit_for_bit(dtype, query_heads, kv_heads, head_size
 
 
 @every_dtype
-def test_heads_are_normalised_before_they_turn(dtype):
+@pytest.mark.parametrize("plus_one", [False, True])
+def test_heads_are_normalised_before_they_turn(dtype, plus_one):
     qkv, angles = 3 * normal(4, 20 * 24, dtype=dtype), normal(50, 12, dtype=torch.float32)
-    norm = HeadNorm(normal(2, 24, dtype=dtype, seed=1), 1e-6)
+    norm = HeadNorm(normal(2, 24, dtype=dtype, seed=1) - int(plus_one), 1e-6, plus_one)
     heads = qkv.view(4, 20, 24).clone()
     for part, gain in zip((heads[:, :14], heads[:, 14:17]), norm.gains, strict=True):
-        part.copy_(torch.rms_norm(part, [24], eps=norm.eps) * gain)
+        unit = torch.rms_norm(part.float(), [24], eps=norm.eps)
+        part.copy_(unit * (1 + gain.float()) if plus_one else unit.to(dtype) * gain)
     expected = run(rope_and_store_torch, heads.flatten(1), angles, 3)
     tolerance = 8 * torch.finfo(dtype).eps  # of sums of two products, each up to about 4
     for implementation in rope_and_store_triton, rope_and_store_torch:

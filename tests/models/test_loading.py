@@ -53,7 +53,7 @@ def newer_name(name):
 
 
 @pytest.mark.parametrize("rename", [older_name, newer_name])
-@pytest.mark.parametrize("name", ["llava", "llava-next"])
+@pytest.mark.parametrize("name", ["llava", "llava-next", "gemma3"])
 def test_both_generations_of_tensor_names_load_alike(copy_of, name, rename):
     folder = copy_of(name)
     expected = load(folder)

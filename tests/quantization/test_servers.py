@@ -17,8 +17,9 @@ CASES = Case("<image>\nWhat is this?", (picture(70, 84),)), Case("And with no im
 SMALL = "--dtype=float32", "--max-total-tokens=4096", "--max-running-requests=8"
 
 
-def test_awq_in_a_llava_whose_tower_is_not_quantised(quantized):
-    folder, reference = quantized("llava", "awq")
+@pytest.mark.parametrize("name", ["llava", "gemma3"])
+def test_awq_in_a_model_whose_tower_is_not_quantised(quantized, name):
+    folder, reference = quantized(name, "awq")
     with serve(folder, *SMALL, device=DEVICE, standby=DEVICE == "cuda") as server:
         assert_matches(server, Oracle(reference), *CASES)
 

@@ -86,7 +86,7 @@ def real(request, load):
 def assert_matches(family, processor, size, detail="auto", copies=1, **options):
     image, marker = checkpoints.picture(*size), family.marker
     expected = processor(
-        text=marker * copies, images=[[image] * copies], return_tensors="pt", **options
+        text=family.placeholder * copies, images=[[image] * copies], return_tensors="pt", **options
     )
     layout = family.layout(size, family.detail_among(copies, detail))
 
@@ -224,6 +224,10 @@ def test_omitted_settings_take_their_defaults(folder_of, name):
         ("llava", {"config": {"model_type": "pixtral"}}, "is not one of llava, "),
         ("llava-next", {"image_grid_pinpoints": [[56, 56]]}, "image_grid_pinpoints"),
         ("llava-next", {"config": {"vision_feature_select_strategy": "full"}}, "strategy"),
+        ("gemma3", {"do_pan_and_scan": True}, "do_pan_and_scan"),
+        ("gemma3", {"size": 64}, "size"),
+        ("gemma3", {"config": {"mm_tokens_per_image": 25}}, "mm_tokens_per_image"),
+        ("gemma3", {"processor": {"image_seq_length": 4}}, "image_seq_length"),
         ("idefics3", {"do_resize": False}, "do_resize"),
         ("idefics3", {"max_image_size": {"longest_edge": 32}}, "max_image_size"),
         ("idefics3", {"processor": {"image_seq_len": 17}}, "image_seq_len"),

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from mmserve.models.decoder import Input, Projection
 from mmserve.models.quantization.projection import FLOATS, QuantizedProjection, checked
-from mmserve.models.spec import Quantization
+from mmserve.models.spec import DecoderSpec, Quantization
 from mmserve_kernels.activation import Activation, gated_activation_fp8
 from mmserve_kernels.fp8 import fp8_linear
 from mmserve_kernels.fp8_rows import FP8, Fp8Rows, quantize_rows, quantize_rows_torch
@@ -21,10 +21,12 @@ class Fp8Projection(QuantizedProjection):
         self.values = nn.Buffer(torch.empty(self.outputs, self.inputs, dtype=FP8))
         self.scales = nn.Buffer(torch.empty(self.outputs, dtype=torch.float32))
 
-    def normalise(self, x: Tensor, gain: Tensor, eps: float, residual: Tensor | None) -> Input:
+    def normalise(
+        self, x: Tensor, gain: Tensor, spec: DecoderSpec, residual: Tensor | None
+    ) -> Input:
         if self.needs_plain_input:
-            return super().normalise(x, gain, eps, residual)
-        return rms_norm_fp8(x, gain, eps, residual, self._limit)
+            return super().normalise(x, gain, spec, residual)
+        return rms_norm_fp8(x, gain, spec.norm_eps, residual, self._limit, spec.norms_add_one)
 
     def activate(self, gate_up: Tensor, kind: Activation) -> Input:
         if self.needs_plain_input:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from mmserve_vision.families.gemma3 import Gemma3, read_gemma3
 from mmserve_vision.families.idefics3 import Idefics3, read_idefics3
 from mmserve_vision.families.llava import Llava, read_llava
 from mmserve_vision.families.llava_next import LlavaNext, read_llava_next
@@ -10,9 +11,18 @@ from mmserve_vision.families.qwen import Qwen
 from mmserve_vision.families.qwen_settings import read_qwen
 from mmserve_vision.families.settings import Json
 
-__all__ = ["MODEL_TYPES", "Family", "Idefics3", "Llava", "LlavaNext", "Qwen", "read_family"]
+__all__ = [
+    "MODEL_TYPES",
+    "Family",
+    "Gemma3",
+    "Idefics3",
+    "Llava",
+    "LlavaNext",
+    "Qwen",
+    "read_family",
+]
 
-Family = Llava | LlavaNext | LlavaOnevision | Idefics3 | Qwen
+Family = Llava | LlavaNext | LlavaOnevision | Idefics3 | Qwen | Gemma3
 
 _READERS: dict[str, Callable[[Json, Json, Json], Family]] = {
     "llava": read_llava,
@@ -23,6 +33,7 @@ _READERS: dict[str, Callable[[Json, Json, Json], Family]] = {
     "qwen2_vl": read_qwen,
     "qwen2_5_vl": read_qwen,
     "qwen3_vl": read_qwen,
+    "gemma3": read_gemma3,
 }
 MODEL_TYPES = tuple(_READERS)
 

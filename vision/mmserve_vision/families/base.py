@@ -25,10 +25,21 @@ class Normalization(Struct, frozen=True):
 
 class BaseFamily(Struct, frozen=True, tag_field="family"):
     marker: str
+    """The token that a processor writes for each feature row."""
     marker_id: int
     resample: int
     normalization: Normalization
     text_width: int
+
+    @property
+    def placeholder(self) -> str:
+        """The token that stands for an image in a prompt, until the layout's pieces replace it."""
+        return self.marker
+
+    @property
+    def two_way_rows(self) -> int:
+        """If the rows of a run all see each other in the decoder: the most that a run has."""
+        return 0
 
     @property
     def rows_per_tile(self) -> int:

@@ -40,6 +40,7 @@ _CLASS_DEFAULTS: dict[str, Json] = {
     "LlavaNext": _CLIP,
     "LlavaOnevision": {**_CLIP_COLOURS, "size": {"height": 384, "width": 384}},
     "Siglip": {"size": {"height": 224, "width": 224}},
+    "Gemma3": {"size": 224, "default_to_square": True, "resample": 2},
     "Idefics3": _IDEFICS3,
     "SmolVLM": _IDEFICS3,
     "Qwen2VL": _CLIP_COLOURS,

@@ -39,6 +39,10 @@ class Tower(nn.Module):
         """One name for a tensor, whichever transformers saved it. The decoder's are unchanged."""
         return _MODEL_PREFIX.sub("", _ENCODER_PREFIX.sub("vision_tower.", name))
 
+    def as_layer(self, name: str, tensor: Tensor) -> tuple[str, Tensor]:
+        """An adapter's tensor as one of `linears` would save it, if the model has it otherwise."""
+        return name, tensor
+
     def is_unused(self, canonical: str) -> bool:
         """Whether a checkpoint may hold this tensor although no feature depends on it."""
         return False

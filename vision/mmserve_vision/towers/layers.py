@@ -108,12 +108,13 @@ class LayerNorm(Norm):
 
 
 class RmsNorm(Norm):
-    def __init__(self, width: int, eps: float) -> None:
+    def __init__(self, width: int, eps: float, plus_one: bool = False) -> None:
         super().__init__(width, eps, bias=False)
+        self.plus_one = plus_one
 
     def _normalise(
         self, stream: Tensor, update: Tensor | None, weight: Tensor, bias: Tensor | None
     ) -> Tensor:
         if update is None:
-            return rms_norm(stream, weight, self.eps)
-        return rms_norm(update, weight, self.eps, stream)
+            return rms_norm(stream, weight, self.eps, None, self.plus_one)
+        return rms_norm(update, weight, self.eps, stream, self.plus_one)
