@@ -21,6 +21,7 @@ from mmserve.engine.sequence import SCRATCH_ROW, Sequence
 from mmserve.engine.throttle import Throttle
 
 _ADMITTED_ON_TRUST = 16  # so many run together, whatever their answers might grow to
+_TOKEN_MULTIPLE = 256  # other row counts cost an H100 up to a tenth more in FP8
 _WORTH_A_PASS = 256  # fewer tokens take hardly longer than reading the weights does
 
 
@@ -256,6 +257,8 @@ class Scheduler:
             ready -= 1
         end = min(ready, start + budget - plan.cost, start + self.capacity.chunk_tokens)
         end, through = self._add_images(plan, sequence, end, budget)
+        if end < ready and end - start == budget - plan.cost:
+            end -= _ragged_tokens(plan, end - start)
         if self.capacity.whole_spans:
             end = _clear_of_spans(plan, sequence, end, ready)
         if end == start and not through:
@@ -312,3 +315,10 @@ def _clear_of_spans(plan: Plan, sequence: Sequence, end: int, ready: int) -> int
                 return span.start
             return span.stop if span.stop <= ready and not plan.encodes else start
     return end
+
+
+def _ragged_tokens(plan: Plan, more: int) -> int:
+    """What to leave of a chunk that is cut anyway, so that a large step has a round size."""
+    tokens = more + sum(chunk.end - chunk.start for chunk in plan.chunks)
+    ragged = tokens % _TOKEN_MULTIPLE
+    return ragged if ragged <= more and tokens >= 8 * _TOKEN_MULTIPLE else 0

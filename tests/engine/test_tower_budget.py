@@ -42,3 +42,10 @@ def test_tiles_that_cost_more_than_a_step_go_one_at_a_time():
     rig = Rig(tile_cost=1000, step_tokens=512)
     rig.serve(*(request(picture(name, tiles=2), new=1) for name in "ab"))
     assert costs(rig) == [1000, 1000, 20 + 1000, 1000, 20]
+
+
+def test_full_steps_have_a_round_number_of_tokens():
+    rig = Rig(pages=700, tile_cost=28, step_tokens=4096)
+    rig.serve(*(request(picture(name, tokens=576), text(58), new=1) for name in "abcdefghijklmnop"))
+    tokens = [sum(chunk.end - chunk.start for chunk in plan.chunks) for plan in rig.runner.plans]
+    assert tokens == [3840, 3840, 16 * 634 - 2 * 3840]
