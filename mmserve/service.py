@@ -54,7 +54,6 @@ class Service:
         )
         faults = self.supervisor.metrics.faults
         self.decoders.on_fault = lambda kind: faults.labels(f"decoder_{kind}").inc()
-        self.grammars.on_fault = lambda kind: faults.labels(f"matcher_{kind}").inc()
         self._names: set[str] = set()
         self._aborted: set[str] = set()
         self._draining = False

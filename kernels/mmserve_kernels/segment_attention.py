@@ -21,30 +21,31 @@ from mmserve_kernels.device import block_size, device_limits
 from mmserve_kernels.fallback import kernel_or_twin, launch_first
 from mmserve_kernels.transfer import to_device
 
-_TILE = 128
+QUERY_TILE = 128
 _SMALLEST_DOT = 16
 
 
 class Segments(NamedTuple):
     lengths: list[int]
     tiles: Tensor
-    """int32 [tiles, 3]: the first of up to _TILE queries, and the start and end of their run."""
+    """int32 [tiles, 3]: each tile's first query, and the start and end of its run."""
 
     @classmethod
     def of(cls, lengths: NDArray[np.int64], device: torch.device) -> "Segments":
-        counts, ends = -(-lengths // _TILE), lengths.cumsum()
+        counts, ends = -(-lengths // QUERY_TILE), lengths.cumsum()
         run = np.repeat(np.arange(len(lengths)), counts)
         starts = (ends - lengths)[run]
-        firsts = starts + _TILE * (np.arange(len(run)) - (counts.cumsum() - counts)[run])
+        firsts = starts + QUERY_TILE * (np.arange(len(run)) - (counts.cumsum() - counts)[run])
         tiles = np.stack([firsts, starts, ends[run]], axis=1, dtype=np.int32, casting="unsafe")
         return cls(lengths.tolist(), to_device(torch.from_numpy(tiles), device))
 
 
 class SegmentShape(NamedTuple):
-    queries: int  # divides _TILE
+    queries: int  # divides QUERY_TILE
     keys: int
     warps: int
     stages: int
+    registers: int | None = None
 
 
 def segment_attention(qkv: Tensor, segments: Segments) -> Tensor:
@@ -74,7 +75,7 @@ def segment_attention_triton(qkv: Tensor, segments: Segments) -> Tensor:
 def launch_segments(qkv: Tensor, tiles: Tensor, out: Tensor, shape: SegmentShape) -> Any:
     _, _, heads, head_size = qkv.shape
     front, back = _split_head(head_size)
-    return _segment_kernel[len(tiles) * (_TILE // shape.queries), heads](
+    return _segment_kernel[len(tiles) * (QUERY_TILE // shape.queries), heads](
         qkv,
         tiles,
         out,
@@ -83,11 +84,12 @@ def launch_segments(qkv: Tensor, tiles: Tensor, out: Tensor, shape: SegmentShape
         HEAD_SIZE=head_size,
         FRONT=front,
         BACK=back,
-        BLOCKS_PER_TILE=_TILE // shape.queries,
+        BLOCKS_PER_TILE=QUERY_TILE // shape.queries,
         BLOCK_QUERIES=shape.queries,
         BLOCK_KEYS=shape.keys,
         num_warps=shape.warps,
         num_stages=shape.stages,
+        maxnreg=shape.registers,
     )
 
 
@@ -101,12 +103,14 @@ def _shapes(head_size: int, itemsize: int, shared_memory: int) -> tuple[SegmentS
     smallest = SegmentShape(_SMALLEST_DOT, _SMALLEST_DOT, 4, 1)
     if itemsize == 4:  # IEEE dots run without tensor cores, and hold their operands in registers
         return SegmentShape(32, 32, 4, 2), smallest
-    best, row_bytes = SegmentShape(128, 64, 8, 3), sum(_split_head(head_size)) * itemsize
+    # With 128 registers two programs share a multiprocessor: 390 TFLOP/s on an H100, not 290.
+    # Blocks of 128 keys are no faster, and Triton 3.6 compiles them to wrong results there.
+    best, row_bytes = SegmentShape(128, 64, 8, 3, 128), sum(_split_head(head_size)) * itemsize
     fits = (best.queries + 2 * best.stages * best.keys) * row_bytes <= shared_memory
-    return best if fits else SegmentShape(64, 32, 4, 2), smallest
+    return (best, smallest) if fits else (smallest,)
 
 
-@triton.jit
+@triton.jit(do_not_specialize_on_alignment=["tiles"])
 def _segment_kernel(
     qkv: tl.tensor,
     tiles: tl.tensor,

@@ -25,7 +25,6 @@ from mmserve.api.tokens import DetokenizeRequest, TokenizeRequest, token_routes
 from mmserve.errors import RequestError
 from mmserve.service import Service
 
-_OPENING, _CHAT = "Once upon a time", [{"role": "user", "content": "Name a colour."}]
 _METHODS = ["GET", "POST", "DELETE"]
 _SCHEMAS: list[type[BaseModel]] = [
     *(GenerateRequest, ChatRequest, CompletionRequest, ResponseRequest, TokenizeRequest),
@@ -37,25 +36,23 @@ def build_app(service: Service) -> FastAPI:
     app = FastAPI(title="mmserve", version=__version__, redoc_url=None)
     app.state.large_bodies = asyncio.Lock()
 
-    @app.post(
-        "/generate", **takes(GenerateRequest, text=_OPENING, sampling_params={"max_new_tokens": 16})
-    )
+    @app.post("/generate", **takes(GenerateRequest))
     @app.put("/generate", include_in_schema=False)
     async def generate() -> Response:
         """Continues raw prompts, in which `<image>` marks each image."""
         return Exchange(service, Generate)
 
-    @app.post("/v1/chat/completions", **takes(ChatRequest, messages=_CHAT, max_tokens=16))
+    @app.post("/v1/chat/completions", **takes(ChatRequest))
     async def chat_completions() -> Response:
         """Answers a conversation, as OpenAI's route of this name does."""
         return Exchange(service, ChatCompletion)
 
-    @app.post("/v1/completions", **takes(CompletionRequest, prompt=_OPENING))
+    @app.post("/v1/completions", **takes(CompletionRequest))
     async def completions() -> Response:
         """Continues raw prompts, as OpenAI's route of this name does."""
         return Exchange(service, Completion)
 
-    @app.post("/v1/responses", **takes(ResponseRequest, input=_CHAT, max_output_tokens=16))
+    @app.post("/v1/responses", **takes(ResponseRequest))
     async def responses() -> Response:
         """Answers a conversation, as OpenAI's route of this name does when it stores nothing."""
         return Exchange(service, Responses)

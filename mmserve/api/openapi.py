@@ -19,12 +19,9 @@ _FAILURES: dict[int | str, Any] = {
 }
 
 
-def takes(schema: type[BaseModel], **example: Any) -> dict[str, Any]:
-    """Without an example, /docs offers every field with a made-up value, which is refused."""
-    form: dict[str, Any] = {"schema": {"$ref": _SCHEMAS.format(model=schema.__name__)}}
-    if example:
-        form["example"] = example
-    body = {"requestBody": {"required": True, "content": {"application/json": form}}}
+def takes(schema: type[BaseModel]) -> dict[str, Any]:
+    content = {"application/json": {"schema": {"$ref": _SCHEMAS.format(model=schema.__name__)}}}
+    body = {"requestBody": {"required": True, "content": content}}
     return {"openapi_extra": body, "responses": _FAILURES}
 
 

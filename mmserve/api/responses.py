@@ -33,7 +33,7 @@ _STATEFUL = (
     *("store", "previous_response_id", "conversation", "background", "prompt"),
     "context_management",
 )
-_UNSUPPORTED = ("moderation", "chat_template_kwargs", "response_format", "previous_input_messages")
+_UNSUPPORTED = ("moderation", "chat_template_kwargs", "response_format")
 _REPEATED = (
     *("instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "temperature"),
     *("top_logprobs", "top_p", "truncation"),

@@ -48,12 +48,12 @@ def token_routes(service: Service) -> APIRouter:
             return wire.error_response(result)
         return wire.json_response(result)
 
-    @router.post("/tokenize", **takes(TokenizeRequest, prompt="Hello"))
+    @router.post("/tokenize", **takes(TokenizeRequest))
     async def tokenize(request: Request) -> Response:
         """The ids of a raw prompt, or of a conversation with its images."""
         return await answer(request, _read_prompt, _tokenize)
 
-    @router.post("/detokenize", **takes(DetokenizeRequest, tokens=[100, 101]))
+    @router.post("/detokenize", **takes(DetokenizeRequest))
     async def detokenize(request: Request) -> Response:
         """The text of some ids, with its special tokens."""
         return await answer(request, partial(validate, DetokenizeRequest), _detokenize)

@@ -13,20 +13,18 @@ _ONE_DEVICE = "a server uses one device; run several behind a router"
 IGNORED_SWITCHES = {
     "a checkpoint's own code is never run": ["--trust-remote-code"],
     "--lora-paths or --lora-dir turns adapters on": ["--enable-lora"],
-    "only --allowed-local-media-path opens any": ["--no-allow-local-media-files"],
     _ALWAYS: [
         *("--enable-metrics", "--enable-multimodal", "--enable-cache-report"),
-        *("--enable-mixed-chunk", "--constrained-json-disable-any-whitespace"),
+        "--enable-mixed-chunk",
     ],
     _AUTOMATIC: [
         *("--disable-overlap-schedule", "--disable-cuda-graph-padding", "--skip-server-warmup"),
-        *("--disable-flashinfer", "--disable-flashinfer-sampling", "--sleep-on-idle"),
-        *("--triton-attention-reduce-in-fp32", "--efficient-weight-load"),
+        *("--disable-flashinfer", "--disable-flashinfer-sampling"),
     ],
     _NO_SUCH: [
         *("--enable-torch-compile", "--enable-p2p-check", "--disable-custom-all-reduce"),
         *("--disable-regex-jump-forward", "--disable-disk-cache", "--log-requests"),
-        *("--show-time-cost", "--disable-mla", "--enable-priority-scheduling"),
+        "--show-time-cost",
     ],
 }
 IGNORED_OPTIONS = {
@@ -34,13 +32,11 @@ IGNORED_OPTIONS = {
         *("--attention-backend", "--mm-attention-backend", "--sampling-backend", "--lora-backend"),
         *("--schedule-policy", "--schedule-conservativeness", "--max-prefill-tokens"),
         *("--cuda-graph-max-bs", "--page-size", "--stream-interval", "--lora-target-modules"),
-        *("--grammar-backend", "--cuda-graph-max-bs-decode", "--cuda-graph-max-bs-prefill"),
-        *("--tokenizer-worker-num", "--radix-eviction-policy"),
+        "--grammar-backend",
     ],
     _NO_SUCH: [
         *("--log-level", "--log-level-http", "--nccl-port", "--additional-ports"),
-        *("--load-balance-method", "--nccl-init-addr", "--max-torch-compile-bs"),
-        *("--file-storage-pth", "--log-requests-level", "--decode-log-interval"),
+        "--load-balance-method",
     ],
 }
 ONLY_VALUES = {
@@ -51,7 +47,6 @@ ONLY_VALUES = {
     ("0", _ONE_DEVICE): ["--node-rank"],
     ("0", "use --device cuda:N"): ["--base-gpu-id"],
     ("auto", "the fast tokenizer is always used"): ["--tokenizer-mode"],
-    ("model", "omitted values come from generation_config.json"): ["--sampling-defaults"],
 }
 REFUSED = {
     "a prompt is never cut to fit": ["--allow-auto-truncate"],
@@ -60,11 +55,6 @@ REFUSED = {
     ],
     "in 16-bit types, another batch can flip a near tie": ["--enable-deterministic-inference"],
     "use --max-images-per-request": ["--limit-mm-data-per-request"],
-    "use --max-images-per-request 0": ["--disable-multimodal"],
-    "use --allowed-local-media-path": ["--allow-local-media-files", "--allowed-local-media-paths"],
-    "use --max-media-bytes": ["--media-url-max-file-size-mb"],
-    "set HF_HUB_CACHE": ["--download-dir"],
-    "JSON is always written on one line": ["--constrained-json-whitespace-pattern"],
     "download that revision, and give its folder to --model-path": ["--revision"],
     "edit a copy of the checkpoint's config.json": ["--json-model-override-args"],
     _NO_SUCH: [

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -41,7 +41,6 @@ class Grammars:
         self._pool: Pool | None = None
         self._starting = asyncio.Lock()
         self.size = min(max(2, len(os.sched_getaffinity(0)) // 4), 8)
-        self.on_fault: Callable[[str], None] = lambda kind: None
 
     @property
     def pids(self) -> list[int]:
@@ -67,7 +66,6 @@ class Grammars:
         async with self._starting:
             if not self._pool:
                 self._pool = Pool(await asyncio.to_thread(self._trade), self.size)
-                self._pool.on_fault = self.on_fault
                 self._pool.start()
         return self._pool
 

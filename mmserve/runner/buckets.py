@@ -11,6 +11,9 @@ HEAD_ROWS = 256
 MAX_GRAPH_TOKENS = 2048
 """A larger step keeps the GPU busy for longer than Python takes to launch it."""
 
+MAX_GRAPH_SQUARES = 1024
+"""The same for a tower that takes images whole, in feature rows."""
+
 _ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, HEAD_ROWS)
 _TOKENS = (32, *range(64, 1024, 64), *range(1024, MAX_GRAPH_TOKENS + 1, 128))
 _TILES = (1, 2, 4, 8, 16)

@@ -22,6 +22,9 @@ class Graphs:
         self._captured: dict[tuple[Stage, Hashable], torch.cuda.CUDAGraph] = {}
         self._pool: Any = None
 
+    def has(self, stage: Stage, size: Hashable) -> bool:
+        return (stage, size) in self._captured
+
     def run(self, stage: Stage, size: Hashable) -> None:
         if graph := self._captured.get((stage, size)):
             graph.replay()

@@ -11,12 +11,12 @@ from mmserve.models.adapter import slot_elements
 from mmserve.models.model import Model
 from mmserve.models.quantization.layers import quantized_projections
 from mmserve.models.spec import ModelSpec
-from mmserve.runner.buckets import HEAD_ROWS, MAX_GRAPH_TOKENS
+from mmserve.runner.buckets import HEAD_ROWS, MAX_GRAPH_SQUARES, MAX_GRAPH_TOKENS
 from mmserve.runner.placement import measure_memory, select_device
 from mmserve.settings import MIB, Settings
 from mmserve_kernels import lora
 from mmserve_kernels.matmul_shapes import SPLIT_SCRATCH_BYTES
-from mmserve_vision.families.tiled import TiledFamily
+from mmserve_vision.families import Qwen
 
 _CUDA_CONTEXT_BYTES = 640 * MIB
 _CUDA_LIBRARY_BYTES = 640 * MIB  # kernels, workspaces and graphs of a worker
@@ -69,6 +69,9 @@ def plan_memory(
         tower += lora.scratch_bytes(model.tower.pass_rows(tower_tiles), 3, spec.adapter_rank)
     graph_step = _step_bytes(spec, dtype, min(most_tokens, MAX_GRAPH_TOKENS))
     quantized = _quantized_bytes(model, dtype, most_tokens, on_gpu)
+    graph_tower = tower
+    if isinstance(vision, Qwen):
+        graph_tower = tower * min(MAX_GRAPH_SQUARES, vision.max_rows) // vision.max_rows
     narrowed = 0 if on_gpu else _narrowed_bytes(spec, dtype)
     worker = {
         "16-bit copy of the decoder": narrowed,
@@ -77,9 +80,7 @@ def plan_memory(
         "vision tower": tower,
         # Prompt logprobs take a full slice of logits, and two float copies of it.
         "logits and sampler": sampler + HEAD_ROWS * spec.decoder.vocab_size * 12,
-        "CUDA graphs": graph_step + tower * isinstance(vision, TiledFamily) + sampler
-        if graphs
-        else 0,
+        "CUDA graphs": graph_step + graph_tower + sampler if graphs else 0,
         "runtime": _CUDA_CONTEXT_BYTES + _CUDA_LIBRARY_BYTES if on_gpu else _PYTHON_PROCESS_BYTES,
     }
     features = prod(feature_shape(spec, feature_tiles)) * dtype.itemsize

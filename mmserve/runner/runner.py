@@ -50,7 +50,7 @@ class ModelRunner:
         if isinstance(store.spec.vision, TiledFamily):
             self._encoder = TileEncoder(store, self._buckets, self._graphs, self.adapters)
         elif store.spec.vision:
-            self._encoder = WholeEncoder(store, self.adapters)
+            self._encoder = WholeEncoder(store, self._graphs, self.adapters)
 
         tokens, rows = self._inputs.max_tokens, self._inputs.max_rows
         like = self._decoder.embedding

@@ -1,7 +1,6 @@
 """From pixels to rows of the feature pool, for a tower that takes images whole.
 
-Images that are due for the same layers share a pass. Its shapes are never the same twice, so it
-has no graphs.
+Images that are due for the same layers share a pass.
 """
 
 from collections import defaultdict
@@ -14,9 +13,10 @@ from torch import Tensor
 from mmserve.engine.features import Features
 from mmserve.engine.plan import Encode
 from mmserve.runner.adapter_pool import AdapterPool
-from mmserve.runner.graphs import Stage
+from mmserve.runner.graphs import Graphs, Stage
 from mmserve.runner.picture import Picture, grey_picture
 from mmserve.runner.store import Store
+from mmserve.runner.whole_graphs import WholeGraphs
 from mmserve_kernels.lora import NO_ADAPTER, Adapters
 from mmserve_kernels.resize import resize
 from mmserve_kernels.transfer import to_device
@@ -25,22 +25,23 @@ from mmserve_vision.towers.qwen import QwenTower
 
 
 class WholeEncoder:
-    def __init__(self, store: Store, adapters: AdapterPool | None) -> None:
+    def __init__(self, store: Store, graphs: Graphs, adapters: AdapterPool | None) -> None:
         assert isinstance(store.model.tower, QwenTower)
         self._tower, self._family = store.model.tower, store.model.tower.family
         self._pool, self._device, self._adapters = store.features, store.device, adapters
+        self._graphs = WholeGraphs(store, self._tower, graphs, adapters)
 
     def warm_up(self) -> None:
         picture, layout = grey_picture(self._family)
         self._tower.advance(
             self._embed(picture, layout),
-            self._tower.pack([self._family.grid(layout)]),
+            self._tower.pack((self._family.grid(layout),)),
             range(len(self._tower.blocks)),
             self._adapters.with_projectors([NO_ADAPTER]) if self._adapters else None,
         )
 
     def graph_stages(self) -> list[tuple[Stage, Hashable]]:
-        return []
+        return self._graphs.stages()
 
     def take_over(self) -> None:
         """Its pool holds nothing but images."""
@@ -73,12 +74,13 @@ class WholeEncoder:
         ]
         # A copy, even of one: a step that fails is run again from the state before it.
         stream = torch.cat(before)
-        packing = self._tower.pack([self._family.grid(each.layout) for each in images])
-        if levels := self._tower.advance(stream, packing, layers, adapters):
-            rows = torch.from_numpy(np.concatenate([self._rows(each) for each in images]))
-            places = to_device(rows, self._device)
-            for level, features in levels.items():
-                self._pool[level].index_copy_(0, places, features)
+        packing = self._tower.pack(tuple(self._family.grid(each.layout) for each in images))
+        is_whole = len(layers) == len(self._tower.blocks)
+        if is_whole and (every_level := self._graphs.run(stream, packing, adapters)) is not None:
+            self._pool.index_copy_(1, self._places(images), every_level)
+            return
+        for level, features in self._tower.advance(stream, packing, layers, adapters).items():
+            self._pool[level].index_copy_(0, self._places(images), features)
         if layers.stop < len(self._tower.blocks):
             afters = stream.split([len(state) for state in before])
             for image, state, after in zip(images, before, afters, strict=True):
@@ -88,6 +90,10 @@ class WholeEncoder:
         size = layout.views[0].resizes[-1]
         pixels = resize(picture.data.to(self._device), size, self._family.resample)
         return self._tower.embed(pixels[None], self._family.grid(layout))
+
+    def _places(self, images: list[Features]) -> Tensor:
+        rows = np.concatenate([self._rows(each) for each in images])
+        return to_device(torch.from_numpy(rows), self._device)
 
     def _rows(self, image: Features) -> np.ndarray:
         per_slot = self._family.rows_per_tile

@@ -12,7 +12,7 @@ _TOKEN_SECONDS = (0.001, 0.002, 0.004, 0.006, 0.008, 0.01, 0.015, 0.02, 0.03, 0.
 _OUTCOMES = ("stop", "length", "abort")
 _FAULTS = (
     *("worker_death", "step_error", "out_of_memory", "not_finite"),
-    *("decoder_crash", "decoder_hang", "matcher_crash", "matcher_hang"),
+    *("decoder_crash", "decoder_hang"),
 )
 
 

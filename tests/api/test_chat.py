@@ -190,15 +190,6 @@ def test_the_routes_that_describe_the_server(sdk, server, model):
         assert (len(info["engine_pids"]), len(info["decoder_pids"])) == (1, 2)
 
 
-def test_the_examples_in_the_openapi_schema_work(server):
-    statuses = []
-    for path, methods in server.http.get("/openapi.json").json()["paths"].items():
-        content = methods.get("post", {}).get("requestBody", {}).get("content", {})
-        if example := content.get("application/json", {}).get("example"):
-            statuses.append(server.post(example, path).status_code)
-    assert statuses == [200] * 6
-
-
 def test_a_wrong_route_or_method_gets_an_error_of_the_usual_form(server):
     assert_refused(server.http.get("/nowhere", headers={"host": "["}), None, "/nowhere", status=404)
     assert_refused(server.http.get("/generate"), None, "GET", status=405)

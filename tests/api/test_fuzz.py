@@ -53,7 +53,6 @@ SEEDS = [
         | {"stop_token_ids": [3], "logit_bias": {"3": 100}, "metadata": {"a": "b"}},
     ),
 ]
-CAPS = {CHAT: "max_tokens", "/v1/responses": "max_output_tokens"}
 ODD_VALUES = [
     *(None, True, False, 0, -1, 1, 2, 267, 2**31 - 1, 2**31, 2**64, -(2**63), 10**4000),
     *(0.5, -0.0, 5e-324, 1e308, math.nan, math.inf),
@@ -91,7 +90,7 @@ def mutated(body, draw):
 def test_mutated_requests(server, bystander, path, body):
     assert server.post(body, path).is_success
     draw, statuses = random.Random(0), set()
-    for _ in range(100 if "tools" in body else 400):  # each valid one compiles a grammar
+    for _ in range(400):
         content = mutated(body, draw)
         response = server.http.post(path, content=content, timeout=60)
         statuses.add(response.status_code)
@@ -115,8 +114,8 @@ def test_requests_generated_from_the_openapi_schema(server, mode):
         @given(operation.as_strategy(mode))
         @settings(max_examples=30, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
         def call(case):
-            if case.path in CAPS and isinstance(case.body, dict):
-                case.body.setdefault(CAPS[case.path], 2)  # or each would fill the context
+            if case.path == "/v1/responses" and isinstance(case.body, dict):
+                case.body.setdefault("max_output_tokens", 2)  # or each would fill the context
             case.call_and_validate(server.url, checks=checks, timeout=120)
 
         call()

@@ -43,12 +43,9 @@ def test_structured_output(llm, method):
 
 def test_a_bound_tool_is_called_and_answered(llm):
     calling = llm.bind_tools([Lamp], tool_choice="any", parallel_tool_calls=False, strict=True)
-    first, *rest = calling.stream("Hi")
-    answer = sum(rest, first)
-    (call,) = answer.tool_calls
-    assert call["name"] == "Lamp" and Lamp.model_validate(call["args"])
+    whole, (first, *rest) = calling.invoke("Hi"), calling.stream("Hi")
+    (call,), (streamed,) = whole.tool_calls, sum(rest, first).tool_calls
+    assert call["name"] == "Lamp" and Lamp(**call["args"]) == Lamp(**streamed["args"])
     result = {"role": "tool", "tool_call_id": call["id"], "content": "Done"}
-    again = llm.bind_tools([Lamp], tool_choice="none").invoke(
-        [*user("Hi"), answer, result], max_tokens=1
-    )
-    assert again.usage_metadata["input_tokens"] > answer.usage_metadata["output_tokens"]
+    again = calling.invoke([*user("Hi"), whole, result])
+    assert again.usage_metadata["input_tokens"] > whole.usage_metadata["total_tokens"]

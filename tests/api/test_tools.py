@@ -69,16 +69,18 @@ def checked(calls):
 
 def test_any_model_can_be_made_to_call(sdk):
     def choices(**fields):
-        return sdk.chat.completions.create(**ASKED | fields).choices
+        return sdk.chat.completions.create(**ASKED | {"n": 2} | fields).choices
 
-    for choice in choices(tool_choice=NAMED, messages=user(image_part(), "Hi"), n=2):
+    for choice in choices(tool_choice=NAMED, messages=user(image_part(), "Hi")):
         assert (choice.finish_reason, choice.message.content) == ("tool_calls", None)
         assert [name for name, _ in checked(choice.message.tool_calls)] == ["weather"]
+    for choice in choices(tool_choice="required", parallel_tool_calls=False):
+        assert len(checked(choice.message.tool_calls)) == 1
     clock = [{"type": "function", "function": {"name": "clock"}}]
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": clock}}
-    (choice,) = choices(tool_choice=allowed, parallel_tool_calls=False)
+    (choice,) = choices(tool_choice=allowed, n=1, parallel_tool_calls=False)
     assert checked(choice.message.tool_calls) == [("clock", "{}")]
-    (cut,) = choices(tool_choice=NAMED, max_tokens=48)
+    (cut,) = choices(tool_choice=NAMED, n=1, max_tokens=48)
     assert cut.finish_reason == "length" and cut.message.tool_calls[0].function.name == "weather"
 
 

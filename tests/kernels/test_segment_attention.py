@@ -1,7 +1,10 @@
+from unittest.mock import patch
+
 import numpy as np
 import pytest
 import torch
 
+from mmserve_kernels.device import DeviceLimits
 from mmserve_kernels.segment_attention import (
     Segments,
     segment_attention_torch,
@@ -11,6 +14,11 @@ from tests.kernels.precision import DEVICE, assert_product_is_close, every_dtype
 
 LENGTHS = [4, 4, 1, 130, 64]
 SICK = slice(8, 9)
+
+
+def with_little_room(qkv, segments):
+    with patch("mmserve_kernels.segment_attention.device_limits", lambda _: DeviceLimits(1, 0)):
+        return segment_attention_triton(qkv, segments)
 
 
 @every_dtype
@@ -24,7 +32,8 @@ def test_each_run_attends_to_itself_alone(dtype, head_size):
     expected = torch.cat(expected).to(dtype)
     qkv[SICK] = torch.nan
 
-    for attend in segment_attention_triton, segment_attention_torch:
+    on_gpu = [with_little_room] * (DEVICE == "cuda")
+    for attend in segment_attention_triton, segment_attention_torch, *on_gpu:
         actual = attend(qkv, Segments.of(np.array(LENGTHS), torch.device(DEVICE)))
         assert actual[SICK].isnan().all()
         actual[SICK] = expected[SICK]

@@ -15,9 +15,7 @@ from tests.recovery.streams import BYSTANDERS, Stream, unharmed
 from tests.servers import generate_body, serve
 
 HEADER = "X-data-parallel-rank"
-SHORT = [
-    b | {"sampling_params": b["sampling_params"] | {"max_new_tokens": 80}} for b in BYSTANDERS
-]
+SHORT = [b | {"sampling_params": b["sampling_params"] | {"max_new_tokens": 80}} for b in BYSTANDERS]
 
 
 @pytest.fixture(scope="module")

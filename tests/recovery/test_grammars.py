@@ -153,7 +153,6 @@ def test_a_matcher_that_hangs_fails_one_request_and_stalls_no_other(server):
     assert server.info()["live_requests"] == 1
     *_, last = stream
     assert last["error"]["code"] == 422 and "--grammar-timeout" in last["error"]["message"]
-    assert server.metrics()["mmserve_faults_total", "matcher_hang"] == 1
     for pid in set(stopped) & set(server.info()["grammar_pids"]):
         os.kill(pid, signal.SIGCONT)
     assert server.post(body(regex="ok")).json()["text"] == "ok"

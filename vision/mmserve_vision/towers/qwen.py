@@ -4,6 +4,7 @@ A pass may cover only some of the layers, so that a large image can pause betwee
 """
 
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -27,6 +28,8 @@ from mmserve_vision.towers.layers import (
     views_of_linears,
 )
 from mmserve_vision.towers.qwen_layers import Block, Merger
+
+_KNOWN_PACKINGS = 4
 
 
 class Packing(NamedTuple):
@@ -56,6 +59,8 @@ class QwenTower(Tower):
         steps = torch.arange(0, half, 2, dtype=torch.float32, device="cpu")
         frequencies = tuple((1 / shape.rope_theta ** (steps / half)).tolist())
         self._rotary = Rotary(2 * frequencies, (0,) * len(steps) + (1,) * len(steps))
+        # Sizes recur, and a paused image needs its packing in every step.
+        self.pack = lru_cache(_KNOWN_PACKINGS)(self._pack)
 
     def embed(self, frames: Tensor, grid: Grid) -> Tensor:
         """Turn uint8 [frames, H, W, 3] into [patches, width], window by window."""
@@ -74,7 +79,7 @@ class QwenTower(Tower):
             self._add_positions(stream, self.positions, grid)
         return stream
 
-    def pack(self, grids: list[Grid]) -> Packing:
+    def _pack(self, grids: tuple[Grid, ...]) -> Packing:
         merge, device = self.family.encoder.merge, self.projection.weight.device
         places, frames, windows = [], [], []
         for grid in grids:
@@ -148,7 +153,7 @@ class QwenTower(Tower):
         # attention's tensors or the MLP's, and beside the levels that are done.
         layer = 5 * shape.width + max(5 * shape.width, (1 + 2 * shape.is_gated) * shape.mlp_width)
         levels = self.family.feature_levels * self.family.text_width // shape.merge**2
-        cos_sin = 4 * shape.width // shape.heads
+        cos_sin = (_KNOWN_PACKINGS + 2) * 4 * shape.width // shape.heads
         return self.pass_rows(tiles) * ((layer + levels) * itemsize + cos_sin)
 
     def _add_positions(self, stream: Tensor, table: Tensor, grid: Grid) -> None:
