@@ -23,7 +23,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     load_format: Annotated[
         Literal["auto", "safetensors", "dummy"], _flag("dummy draws random weights")
     ] = "auto"
-    chat_template: Annotated[str, _flag("a Jinja file to use instead of the model's")] | None = None
+    chat_template: Annotated[str, _flag("a Jinja file, or a name such as vicuna_v1.1")] | None = (
+        None
+    )
     tool_call_parser: Annotated[
         Literal["auto", "hermes", "qwen", "qwen25"],
         _flag("auto goes by the chat template; the others say that the model writes <tool_call>"),

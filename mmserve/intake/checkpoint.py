@@ -1,13 +1,15 @@
 """All that the front reads of a checkpoint: everything but the weights."""
 
+import logging
 import os
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
+from mmserve.intake.named_templates import TEMPLATES
 from mmserve.intake.prompt import PromptBuilder
-from mmserve.intake.template import ChatTemplate, find_template, find_tool_template
+from mmserve.intake.template import ChatTemplate, find_template, find_tool_template, name_template
 from mmserve.intake.tokenizer import Tokenizer
 from mmserve.models.config import read_spec
 from mmserve.models.hub import fetch, read_json
@@ -16,6 +18,8 @@ from mmserve.request import MAX_STOP_TOKENS
 from mmserve.settings import Settings
 
 _SUGGESTED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -40,16 +44,20 @@ def read_checkpoint(settings: Settings) -> Checkpoint:
     )
     spare_rows = tuple(sorted(set(range(spec.decoder.vocab_size)) - tokenizer.ids))
     spec = msgspec.structs.replace(spec, spare_rows=spare_rows)
+    name = name_template(settings.chat_template, spec, folder, tokenizer)
+    if name and not settings.chat_template:
+        log.info("Chats take the template %s. --chat-template chooses another.", name)
     template = ChatTemplate(
-        find_template(settings.chat_template, folder, tokenizer),
+        find_template(name or settings.chat_template, folder, tokenizer),
         tokenizer,
         spec.vision.placeholder if spec.vision else None,
-        find_tool_template(settings.chat_template, tokenizer),
+        find_tool_template(name or settings.chat_template, tokenizer),
     )
 
     generation = read_json(folder / "generation_config.json") or read_json(folder / "config.json")
     eos = generation.get("eos_token_id")
     eos_ids = [*(eos if isinstance(eos, list) else [eos]), tokenizer.original.eos_token_id]
+    eos_ids.append(tokenizer.find(TEMPLATES[name].end_of_turn) if name else None)
     usable = [id for id in eos_ids if id is not None and 0 <= id < spec.decoder.vocab_size]
     return Checkpoint(
         spec=spec,

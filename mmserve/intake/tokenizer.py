@@ -9,10 +9,10 @@ from typing import Any
 
 from tokenizers import AddedToken
 from tokenizers import Tokenizer as Backend
-from transformers import AutoTokenizer
 
 from mmserve.errors import StartupError
 from mmserve.intake import hermes
+from mmserve.intake.pretrained import load_tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
@@ -20,7 +20,7 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 class Tokenizer:
     def __init__(self, folder: Path, marker: str | None) -> None:
         try:
-            self.original = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            self.original = load_tokenizer(folder)
             self._backend = Backend.from_str(self.original.backend_tokenizer.to_str())
         except Exception as error:
             raise StartupError(
@@ -64,6 +64,10 @@ class Tokenizer:
         if id is None or token not in self._special_tokens():
             raise StartupError(f"the tokenizer has no special token {token} (see --tokenizer-path)")
         return id
+
+    def find(self, token: str) -> int | None:
+        """The id of a token, if the vocabulary has it."""
+        return self._backend.token_to_id(token)
 
     def token_text(self, id: int) -> str:
         return self.token_bytes(id).decode(errors="replace")

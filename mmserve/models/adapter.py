@@ -19,6 +19,8 @@ from mmserve.models.spec import Block, PackedAdapter
 from mmserve.models.weights import read_tensors
 
 _WEIGHTS_FILE = "adapter_model.safetensors"
+_PROJECTOR_FILE = "non_lora_trainables.safetensors"  # the LLaVA authors save it apart
+_PICKLED_PROJECTOR = "non_lora_trainables.bin"
 _KEY = re.compile(r"(?:base_model\.model\.)?(.+?)\.(lora_A\.weight|lora_B\.weight|weight|bias)")
 _ALIGNMENT = 16
 _LARGEST = torch.finfo(torch.float16).max  # whichever type the model runs in
@@ -34,7 +36,7 @@ def slot_elements(model: Model, max_rank: int) -> int:
 
 def read_adapter(path: str, model: Model, max_rank: int) -> tuple[PackedAdapter, Tensor]:
     """Raises StartupError, whose message says what is wrong with the files."""
-    folder = fetch(path, [CONFIG_FILE, _WEIGHTS_FILE])
+    folder = fetch(path, [CONFIG_FILE, _WEIGHTS_FILE, _PROJECTOR_FILE, _PICKLED_PROJECTOR])
     config = read_lora_config(folder)
     blocks, pieces, offset = [], [], 0
     for site, (module, tensors) in sorted(_read_layers(folder, model).items()):
@@ -59,10 +61,13 @@ def read_adapter(path: str, model: Model, max_rank: int) -> tuple[PackedAdapter,
 
 def _read_layers(folder: Path, model: Model) -> dict[Site, tuple[str, dict[str, Tensor]]]:
     """For each layer that is adapted, its name in the file and its tensors by kind."""
-    if not (folder / _WEIGHTS_FILE).is_file():
-        raise StartupError(f"there is no {_WEIGHTS_FILE}; pickles are never loaded")
+    has_projector = any((folder / f).exists() for f in (_PROJECTOR_FILE, _PICKLED_PROJECTOR))
+    files = [_WEIGHTS_FILE, _PROJECTOR_FILE] if has_projector else [_WEIGHTS_FILE]
+    for file in files:
+        if not (folder / file).is_file():
+            raise StartupError(f"there is no {file}; pickles are never loaded")
     modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    for key, tensor in read_tensors((str(folder / _WEIGHTS_FILE),)):
+    for key, tensor in read_tensors(tuple(str(folder / file) for file in files)):
         if model.tower:
             key, tensor = model.tower.as_layer(key, tensor)
         if not (match := _KEY.fullmatch(key)):

@@ -1,5 +1,6 @@
 """From a checkpoint's configuration files to a `ModelSpec`."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal
 
@@ -9,11 +10,13 @@ from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from mmserve.errors import StartupError
+from mmserve.models import original_llava
 from mmserve.models.hub import fetch_weights, read_json
 from mmserve.models.quantization.config import find_modules, read_quantization
 from mmserve.models.spec import DecoderSpec, ModelSpec, Rope
 from mmserve.settings import Settings
 from mmserve_vision import families
+from mmserve_vision.families.settings import Json
 
 _DECODER_TYPES = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text")
 _THREE_AXIS_TYPES = {  # the decoder that each is, apart from its positions
@@ -29,18 +32,19 @@ _ACTIVATIONS: dict[str, Literal["silu", "gelu_tanh"]] = {
 
 
 def read_spec(settings: Settings, folder: Path) -> ModelSpec:
-    config = _read_config(settings.model_path, folder)
+    saved = read_json(folder / "config.json")
+    config, vision = _read_settings(settings.model_path, saved, folder)
     text = config.get_text_config()
     decoder = _read_decoder(text, tied=config.tie_word_embeddings)
-    vision = None if config.model_type in _DECODER_TYPES else _read_vision(config, folder)
     if bool(decoder.rope.axes) != isinstance(vision, families.Qwen):
         raise StartupError(f"{config.model_type} cannot have the language model {text.model_type}")
     if settings.min_pixels or settings.max_pixels:
         vision = _bound_pixels(vision, settings)
     dtype = config.dtype or text.dtype
-    quantization = read_quantization(read_json(folder / "config.json"), settings.quantization)
+    quantization = read_quantization(saved, settings.quantization)
     context_length = _context_length(text, settings.context_length)
     files = () if settings.load_format == "dummy" else fetch_weights(settings.model_path, folder)
+    names_tower = bool(files) and original_llava.is_original(saved)
     return ModelSpec(
         model_type=config.model_type,
         architectures=tuple(config.architectures or ()),
@@ -49,6 +53,7 @@ def read_spec(settings: Settings, folder: Path) -> ModelSpec:
         context_length=context_length,
         saved_dtype=dtype and str(dtype).removeprefix("torch."),
         weight_files=files,
+        tower_files=original_llava.fetch_tower_weights(saved, folder, files) if names_tower else (),
         quantization=find_modules(quantization, files),
     )
 
@@ -58,18 +63,22 @@ def _require(value: Any, supported: Any, what: str) -> None:
         raise StartupError(f"{what} {value!r} is not supported. Supported: {', '.join(supported)}")
 
 
-def _read_config(name: str, folder: Path) -> Any:
-    raw = read_json(folder / "config.json")
-    if not raw:
+def _read_settings(name: str, saved: Json, folder: Path) -> tuple[Any, families.Family | None]:
+    """transformers' config, and the family if the model takes images."""
+    if not saved:
         raise StartupError(f"{name} has no config.json")
-    _require(raw.get("model_type"), (*families.MODEL_TYPES, *_DECODER_TYPES), "the architecture")
-    if "mm_vision_tower" in raw:
-        raise StartupError(
-            f"{name} is in the original LLaVA format, which is not supported; "
-            "use its conversion for transformers (such as those of llava-hf)"
-        )
+    if original_llava.is_original(saved):
+        converted, preprocessor = original_llava.convert_settings(saved, folder)
+        config = _read_config(name, lambda: AutoConfig.for_model(**converted))
+        return config, _read_family(config, preprocessor, {})
+    _require(saved.get("model_type"), (*families.MODEL_TYPES, *_DECODER_TYPES), "the architecture")
+    config = _read_config(name, lambda: AutoConfig.from_pretrained(folder, trust_remote_code=False))
+    return config, None if config.model_type in _DECODER_TYPES else _read_vision(config, folder)
+
+
+def _read_config(name: str, read: Callable[[], Any]) -> Any:
     try:
-        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        return read()
     except Exception as error:
         raise StartupError(f"transformers cannot read {name}'s config.json: {error}") from error
 
@@ -83,6 +92,10 @@ def _read_vision(config: Any, folder: Path) -> families.Family:
         raise StartupError(
             f"{folder} has no preprocessor_config.json to say how images are resized"
         )
+    return _read_family(config, preprocessor, processor)
+
+
+def _read_family(config: Any, preprocessor: Json, processor: Json) -> families.Family:
     try:
         return families.read_family(config.to_dict(), preprocessor, processor)
     except ValueError as error:

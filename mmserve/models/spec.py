@@ -84,6 +84,8 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     saved_dtype: str | None
     weight_files: tuple[str, ...]
     """Empty for dummy weights."""
+    tower_files: tuple[str, ...] = ()
+    """Those of a CLIP model, for a checkpoint that only names its tower."""
     spare_rows: tuple[int, ...] = ()
     """Embedding rows that the tokenizer has no token for. They are never sampled."""
     quantization: Quantization | None = None

@@ -1,28 +1,33 @@
 """Filling a model's weights. Every tensor of a checkpoint is used, known to be idle, or refused."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from mmserve.errors import StartupError
+from mmserve.models.hub import open_tensors
 from mmserve.models.model import Model
 from mmserve.models.quantization.layers import PartLoader
 
 _DUMMY_RANGE = 1e-3
+_CLIPS_OTHER_PARTS = "text_model.", "text_projection.", "visual_projection.", "logit_scale"
 
 OnProgress = Callable[[int, int], None]
 
 
-def load_weights(model: Model, files: tuple[str, ...], on_progress: OnProgress) -> None:
+def load_weights(
+    model: Model, files: tuple[str, ...], on_progress: OnProgress, tower_files: tuple[str, ...] = ()
+) -> None:
     """With no files, the weights are random."""
     views = model.decoder.checkpoint_views()
     if model.tower:
         views |= model.tower.checkpoint_views()
     parts = PartLoader(model.decoder)
     total, done = sum(view.nbytes for view in views.values()) + parts.total_bytes, 0
-    for filled in _from_files(model, views, parts, files) if files else _at_random(views, parts):
+    tensors = chain(read_tensors(files), _read_tower(tower_files))
+    for filled in _from_files(model, views, parts, tensors) if files else _at_random(views, parts):
         done += filled
         on_progress(done, total)
 
@@ -35,11 +40,11 @@ def _at_random(views: dict[str, Tensor], parts: PartLoader) -> Iterator[int]:
 
 
 def _from_files(
-    model: Model, views: dict[str, Tensor], parts: PartLoader, files: tuple[str, ...]
+    model: Model, views: dict[str, Tensor], parts: PartLoader, tensors: Iterable[tuple[str, Tensor]]
 ) -> Iterator[int]:
     missing, unknown = set(views), []
     tied_head = None
-    for saved_name, tensor in read_tensors(files):
+    for saved_name, tensor in tensors:
         name = model.canonical_name(saved_name)
         if name in views:
             missing.discard(name)
@@ -67,12 +72,15 @@ def _from_files(
 
 def read_tensors(files: tuple[str, ...]) -> Iterator[tuple[str, Tensor]]:
     for path in files:
-        try:
-            with safe_open(path, framework="pt") as file:
-                for name in file.offset_keys():
-                    yield name, file.get_tensor(name)
-        except (OSError, SafetensorError) as error:
-            raise StartupError(f"cannot read {path}: {error}") from error
+        with open_tensors(path) as file:
+            for name in file.offset_keys():
+                yield name, file.get_tensor(name)
+
+
+def _read_tower(files: tuple[str, ...]) -> Iterator[tuple[str, Tensor]]:
+    for name, tensor in read_tensors(files):
+        if not name.startswith(_CLIPS_OTHER_PARTS):
+            yield f"vision_tower.{name}", tensor
 
 
 def _copy(name: str, tensor: Tensor, view: Tensor) -> int:

@@ -79,7 +79,7 @@ class Store:
         def report(done: int, total: int) -> None:
             channel.send(Loading("Loading weights", done, total))
 
-        load_weights(self.model, self.spec.weight_files, report)
+        load_weights(self.model, self.spec.weight_files, report, self.spec.tower_files)
         self._checksum = self._sum_weights()
         torch.cuda.empty_cache()  # repacking quantised weights takes memory that no plan has
 

@@ -26,7 +26,7 @@ def load(folder, **settings):
     model = Model(spec)
     memory = torch.zeros(model.weight_bytes(torch.float32), dtype=torch.uint8)
     model.bind(memory, torch.float32)
-    load_weights(model, spec.weight_files, lambda done, total: None)
+    load_weights(model, spec.weight_files, lambda done, total: None, spec.tower_files)
     return memory.view(torch.float32)
 
 

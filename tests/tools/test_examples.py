@@ -23,6 +23,7 @@ from tests.servers import serve
 from tests.tools.commands import CHECKOUT, HOUSE
 
 NOT_RUN = {
+    ("docs/original-llava.md", "save_file"): "tests/models/test_original_llava.py runs it",
     ("docs/performance.md", "python geometries.py"): "the script is outside the repository",
     ("docs/performance.md", "python load.py"): "the script is outside the repository",
     ("docs/python.md", "engine"): "tests/library/test_scripts.py runs the page as a script",

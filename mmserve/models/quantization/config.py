@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from msgspec.structs import replace
-from safetensors import SafetensorError, safe_open
 
 from mmserve.errors import StartupError
+from mmserve.models.hub import open_tensors
 from mmserve.models.spec import DECODER_PREFIX, Quantization
 
 Config = dict[str, Any]
@@ -50,16 +50,13 @@ def find_modules(quantization: Quantization | None, files: tuple[str, ...]) -> Q
 
 
 def _quantized_modules(path: str) -> list[str]:
-    try:
-        with safe_open(path, framework="pt") as file:
-            return [
-                name.rpartition(".")[0]
-                for name in file.offset_keys()
-                if name.endswith(".qweight")
-                or (name.endswith(".weight") and file.get_slice(name).get_dtype().startswith("F8"))
-            ]
-    except (OSError, SafetensorError) as error:
-        raise StartupError(f"cannot read {path}: {error}") from error
+    with open_tensors(path) as file:
+        return [
+            name.rpartition(".")[0]
+            for name in file.offset_keys()
+            if name.endswith(".qweight")
+            or (name.endswith(".weight") and file.get_slice(name).get_dtype().startswith("F8"))
+        ]
 
 
 def _field(config: Config, name: str, default: Any, *supported: Any) -> Any:

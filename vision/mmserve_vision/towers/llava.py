@@ -1,11 +1,19 @@
 """The tower of every LLaVA: every patch through a two-layer perceptron."""
 
+import re
+
 from torch import Tensor
 
 from mmserve_kernels.lora import Adapters
 from mmserve_vision.families import Llava, LlavaNext
 from mmserve_vision.towers.layers import Linear, Linears, parameter
 from mmserve_vision.towers.tiled import TiledTower
+
+_AUTHORS_NAMES = {
+    r"^model\.vision_tower\.(?=vision_tower\.)": "",
+    r"^model\.mm_projector\.0\b": "multi_modal_projector.linear_1",
+    r"^model\.mm_projector\.2\b": "multi_modal_projector.linear_2",
+}
 
 
 class LlavaTower(TiledTower):
@@ -31,6 +39,12 @@ class LlavaTower(TiledTower):
     def checkpoint_views(self) -> dict[str, Tensor]:
         newline = {} if self.newline is None else {"image_newline": self.newline}
         return super().checkpoint_views() | newline
+
+    @staticmethod
+    def canonical_name(name: str) -> str:
+        for theirs, converted in _AUTHORS_NAMES.items():
+            name = re.sub(theirs, converted, name)
+        return TiledTower.canonical_name(name)
 
     def _unused_parts(self) -> list[str]:
         return [*super()._unused_parts(), "post_layernorm.", "head."]
