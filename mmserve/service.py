@@ -38,7 +38,9 @@ class Service:
         self.decoders, self.quota = DecoderPool(settings), Quota(settings)
         pictures = Pictures(self.decoders)
         self.adapters = Adapters(settings, checkpoint.spec)
-        self.grammars = Grammars(settings, checkpoint.tokenizer, checkpoint.spec.decoder.vocab_size)
+        self.grammars = Grammars(
+            settings, checkpoint.tokenizer, checkpoint.spec.decoder.vocab_size, checkpoint.eos_ids
+        )
         self._door = Door(
             settings,
             checkpoint.spec,

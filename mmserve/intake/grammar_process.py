@@ -23,6 +23,8 @@ class Vocabulary(Struct, tag=True):
     eos: int
     textless: frozenset[int]
     """The ids that add nothing to an answer's text."""
+    ends: frozenset[int]
+    """Allowed wherever `eos` is. Gemma, for one, ends its turn with another token."""
 
 
 class Job(Struct, tag=True):
@@ -67,6 +69,7 @@ class _Matchers:
     def __init__(self, definition: str, vocabulary: Vocabulary) -> None:
         spelling = llguidance.TokenizerWrapper(_Spelling(definition, vocabulary))
         self._tokenizer = llguidance.LLTokenizer(spelling)
+        self._eos, self._ends = vocabulary.eos, vocabulary.ends
         self._mask_bytes = 4 * -(-vocabulary.size // 32)
         self._kept: OrderedDict[int | None, tuple[llguidance.LLMatcher, int]] = OrderedDict()
 
@@ -84,7 +87,11 @@ class _Matchers:
             self._kept[job.answer] = matcher, job.start + len(job.tokens)
             if len(self._kept) > _REMEMBERED_ANSWERS:
                 self._kept.popitem(last=False)
-        return Result(mask[: self._mask_bytes].ljust(self._mask_bytes, b"\0"))
+        bits = bytearray(mask[: self._mask_bytes].ljust(self._mask_bytes, b"\0"))
+        if bits[self._eos // 8] >> self._eos % 8 & 1:
+            for id in self._ends:
+                bits[id // 8] |= 1 << id % 8
+        return Result(bytes(bits))
 
     def _compile(self, kind: GrammarKind, grammar: bytes) -> llguidance.LLMatcher:
         # Verbose errors would quote the answer so far, and errors are logged.

@@ -35,9 +35,11 @@ class Match:
 class Grammars:
     """Its processes start with the first request that has a grammar."""
 
-    def __init__(self, settings: Settings, tokenizer: Tokenizer, vocab_size: int) -> None:
+    def __init__(
+        self, settings: Settings, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]
+    ) -> None:
         self._seconds, self._tokenizer = settings.grammar_timeout, tokenizer
-        self._vocab_size = vocab_size
+        self._vocab_size, self._eos_ids = vocab_size, eos_ids
         self._pool: Pool | None = None
         self._starting = asyncio.Lock()
         self.size = min(max(2, len(os.sched_getaffinity(0)) // 4), 8)
@@ -75,6 +77,7 @@ class Grammars:
             raise BadInput("the model has no end-of-text token, with which a grammar could end")
         size = max(self._vocab_size, max(self._tokenizer.ids) + 1)
         texts = self._tokenizer.ids - self._tokenizer.special_ids - {original.eos_token_id}
+        textless = frozenset(range(size)) - texts
         return Trade(
             "mmserve.intake.grammar_process",
             Result,
@@ -83,7 +86,7 @@ class Grammars:
             on_crash="the grammar crashed its matcher",
             on_hang=f"the grammar took over {self._seconds:g} s for a token (--grammar-timeout)",
             briefing=(
-                Vocabulary(size, original.eos_token_id, frozenset(range(size)) - texts),
+                Vocabulary(size, original.eos_token_id, textless, self._eos_ids & textless),
                 original.backend_tokenizer.to_str().encode(),
             ),
         )

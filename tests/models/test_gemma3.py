@@ -13,6 +13,7 @@ from mmserve.models.config import read_spec
 from mmserve.models.model import Model
 from mmserve.runner.memory import plan_memory
 from mmserve.settings import Settings
+from mmserve_kernels.fp8_rows import quantize_rows_torch
 from tests.checkpoints import load_processor, picture
 
 GIB = 1 << 30
@@ -61,10 +62,10 @@ TEMPLATE = (
 
 @pytest.fixture
 def spec_of(tmp_path):
-    def read(config=CONFIG_4B):
+    def read(config=CONFIG_4B, **flags):
         (tmp_path / "config.json").write_text(json.dumps(config))
         (tmp_path / "preprocessor_config.json").write_text(json.dumps(PREPROCESSOR))
-        return read_spec(Settings(load_format="dummy"), tmp_path)
+        return read_spec(Settings(load_format="dummy", **flags), tmp_path)
 
     return read
 
@@ -117,6 +118,13 @@ def test_the_plan_has_room_for_large_tiles_and_for_a_whole_image_over_the_budget
     assert dict(planned.table)["weights"] == pytest.approx(2 * 4.30e9, rel=1e-3)
     assert planned.tower_tiles == 4 and 0.4 * GIB < dict(planned.table)["vision tower"] < GIB
     assert (planned.step_tokens, planned.most_tokens) == (100, 356)
+
+
+def test_an_fp8_layers_fused_norm_adds_one_too(spec_of):
+    spec = spec_of(TEXT_4B | {"num_hidden_layers": 1}, quantization="fp8")
+    x, weight = torch.arange(64.0)[None], torch.zeros(64)
+    rows = Model(spec).decoder.layers[0].qkv.normalise(x, weight, spec.decoder, None)
+    torch.testing.assert_close(rows.scales, quantize_rows_torch(torch.rms_norm(x, [64])).scales)
 
 
 def test_float16_is_never_chosen_and_is_refused(plan):

@@ -9,7 +9,7 @@ from tests.servers import serve
 
 pytestmark = pytest.mark.gpu
 
-MODELS = [(name, "bfloat16") for name in (*VISION_MODELS, "llama-mqa-tied", "qwen2")]
+MODELS = [(name, "bfloat16") for name in (*VISION_MODELS, "llama-mqa-tied", "qwen2", "gemma3-text")]
 
 
 @pytest.mark.parametrize(("name", "dtype"), [*MODELS, ("llava-next", "float16")])

@@ -128,7 +128,7 @@ def test_a_matcher_is_sent_only_what_it_lacks(checkpoint):
 
     async def follow():
         grammars, match = (
-            Grammars(Settings(), tokenizer, len(tokenizer.ids)),
+            Grammars(Settings(), tokenizer, len(tokenizer.ids), frozenset()),
             Watched(grammar, "", 1),
         )
         try:
@@ -157,3 +157,20 @@ def test_a_matcher_that_hangs_fails_one_request_and_stalls_no_other(server):
         os.kill(pid, signal.SIGCONT)
     assert server.post(body(regex="ok")).json()["text"] == "ok"
     server.assert_everything_came_back()
+
+
+def test_any_of_a_models_end_tokens_may_end_a_grammar_and_none_may_cut_it_short(checkpoint):
+    tokenizer = Tokenizer(checkpoint("llava"), None)
+    ends = {tokenizer.original.eos_token_id, tokenizer.special_id("<pad>")}
+    (digit,) = tokenizer.encode("7", False)
+
+    async def allowed_after(*answers):
+        grammars = Grammars(Settings(), tokenizer, len(tokenizer.ids), frozenset(ends))
+        try:
+            grammar = Grammar("regex", b"7+")
+            masks = [await grammars.allowed_tokens(Match(grammar, ""), each) for each in answers]
+        finally:
+            await grammars.close()
+        return [{id for id in tokenizer.ids if m[id // 8] >> id % 8 & 1} for m in masks]
+
+    assert asyncio.run(allowed_after([], [digit])) == [{digit}, {digit, *ends}]
