@@ -17,13 +17,14 @@ from mmserve.settings import MIB, Settings
 from mmserve_kernels import lora
 from mmserve_kernels.matmul_shapes import SPLIT_SCRATCH_BYTES
 from mmserve_vision.families import Qwen
+from mmserve_vision.families.tiled import TiledFamily
 
 _CUDA_CONTEXT_BYTES = 640 * MIB
 _CUDA_LIBRARY_BYTES = 640 * MIB  # kernels, workspaces and graphs of a worker
 _PYTHON_PROCESS_BYTES = 300 * MIB
 _STAGING_BYTES = 512 * MIB
 _STEP_FLOPS = 60e12  # about 100 ms on an H100, which bounds the gap between a stream's tokens
-_TOWER_TILES, _TOWER_PATCHES = 16, 16384  # in one pass; more take memory and save no time
+_TOWER_TILES, _TOWER_PATCHES = 16, 16384  # in one pass, which bounds its memory
 _CPU_STEP_TOKENS = 512
 _CPU_CACHE_TOKENS = 65536
 _MOST_NARROWED_BYTES = 2048 * MIB  # which take a new worker 15 s to make
