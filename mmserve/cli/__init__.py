@@ -12,7 +12,7 @@ from mmserve import __version__
 from mmserve.client import CallFailed
 from mmserve.errors import StartupError
 
-_COMMANDS = ("serve", "ask", "batch", "demo", "bench", "drill")
+_COMMANDS = ("serve", "ask", "batch", "demo", "bench", "drill", "check")
 """Each is a module here, with a docstring, `add_arguments` and `run`."""
 
 

@@ -1,5 +1,6 @@
 """Tiny random checkpoints that transformers builds and saves, and transformers as their oracle."""
 
+from mmserve.check.processors import load_processor, pillow_processor
 from tests.checkpoints.building import build, randomize
 from tests.checkpoints.names import (
     CONTEXT,
@@ -9,9 +10,8 @@ from tests.checkpoints.names import (
     TILED_MODELS,
     VISION_MODELS,
 )
-from tests.checkpoints.oracle import Oracle
+from tests.checkpoints.oracle import Oracle, saved_settings
 from tests.checkpoints.pictures import picture
-from tests.checkpoints.processors import load_processor, pillow_processor, saved_settings
 from tests.checkpoints.tokenizer import spelt
 
 __all__ = [

@@ -2,7 +2,7 @@
 
 import transformers
 
-from tests.checkpoints.processors import pillow_processor, processor_of_stills
+from mmserve.check.processors import pillow_processor, processor_of_stills
 from tests.checkpoints.tokenizer import QWEN_TOKENS
 
 

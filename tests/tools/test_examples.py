@@ -109,7 +109,7 @@ class Reader:
     def _mmserve(self, words):
         arguments = build_parser().parse_args(words)
         parse_faults(read_settings(arguments).inject_fault)
-        if words[0] in ("serve", "demo", "drill"):
+        if words[0] in ("serve", "demo", "drill", "check"):
             return  # each would start a server, as their own tests do
         for name in vars(arguments).keys() & Settings.__struct_fields__:
             delattr(arguments, name)
