@@ -1,5 +1,6 @@
 """The memory plan: everything else is counted first, and the KV cache gets the rest."""
 
+import logging
 from math import prod
 
 import torch
@@ -18,6 +19,8 @@ from mmserve_kernels import lora
 from mmserve_kernels.matmul_shapes import SPLIT_SCRATCH_BYTES
 from mmserve_vision.families import Qwen
 from mmserve_vision.families.tiled import TiledFamily
+
+log = logging.getLogger(__name__)
 
 _CUDA_CONTEXT_BYTES = 640 * MIB
 _CUDA_LIBRARY_BYTES = 640 * MIB  # kernels, workspaces and graphs of a worker
@@ -54,6 +57,11 @@ def plan_memory(
     cache_dtype = torch.float8_e4m3fn if fp8_cache else dtype
     if on_gpu:
         _require_fp8(spec, fp8_cache, device)
+    if fp8_cache and spec.decoder.qkv_bias:
+        log.warning(
+            "This model adds a bias to its keys, as Qwen2 and Qwen2.5 do. Many of those answer "
+            "nonsense with --kv-cache-dtype fp8: compare its answers with and without the flag."
+        )
     rows, vision = settings.max_running_requests, spec.vision
     step_tokens = settings.chunked_prefill_size or _step_tokens(spec, rows, on_gpu)
     feature_tiles = max(settings.image_cache_tiles, vision.max_tiles) if vision else 0
@@ -148,7 +156,9 @@ def _select_dtype(name: str, spec: ModelSpec, on_gpu: bool) -> str:
     has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
     if overflows:
         return "bfloat16" if has_bfloat16 else "float32"
-    return "bfloat16" if has_bfloat16 and spec.saved_dtype != "float16" else "float16"
+    # Quantisers save Qwen-VL as float16, in which its tower can overflow on a large image.
+    is_float16 = spec.saved_dtype == "float16" and not isinstance(spec.vision, Qwen)
+    return "bfloat16" if has_bfloat16 and not is_float16 else "float16"
 
 
 def _tower_tiles(spec: ModelSpec) -> int:

@@ -7,9 +7,11 @@ from transformers import LlamaConfig
 from mmserve.errors import StartupError
 from mmserve.models.config import read_spec
 from mmserve.models.model import Model
-from mmserve.runner.memory import plan_memory
+from mmserve.runner.memory import _select_dtype, plan_memory
 from mmserve.runner.store import _block_sizes
 from mmserve.settings import Settings
+from tests.checkpoints.published_qwen import save_published
+from tests.models.test_loading import change_config
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "desc_act": True}
 TOTAL = 80 << 30
@@ -43,6 +45,14 @@ def test_int4_stays_packed_and_its_scratch_is_counted(plan):
     assert table["weights"] < 4.0e9
     gate_and_up_in_bf16 = 2 * 11008 * 4096 * 2
     assert table["quantised products"] > 2 * gate_and_up_in_bf16  # in graphs, and out of them
+
+
+def test_qwen_vl_runs_in_bfloat16_whatever_its_quantiser_saved(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
+    folder = save_published("Qwen2.5-VL-3B", tmp_path)
+    change_config(folder, torch_dtype="float16", quantization_config=GPTQ)
+    spec = read_spec(Settings(load_format="dummy"), folder)
+    assert spec.saved_dtype == "float16" and _select_dtype("auto", spec, on_gpu=True) == "bfloat16"
 
 
 def test_fp8_halves_the_layers(plan):

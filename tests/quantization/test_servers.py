@@ -70,6 +70,7 @@ def test_fp8_errs_no_more_than_its_rounding_must(
     with serve(folder, weights, "--kv-cache-dtype=fp8", *ONE_STEP_EACH, device=DEVICE) as server:
         answers = [served(server, min(length, 2040), lora_path=adapter) for length in LENGTHS]
         assert "gives way" not in server.log
+        assert "nonsense with --kv-cache-dtype fp8" in server.log
     exact = oracle_with(reference, adapter).model
     rounded = round_as_fp8(oracle_with(reference, adapter).model)
 
