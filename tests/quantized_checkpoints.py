@@ -1,7 +1,7 @@
 """Quantises a checkpoint into each maker's format, and saves what it means beside it.
 
-The packers follow AutoGPTQ's and AutoAWQ's `pack`, and GPTQModel's conversion of zeros. The tests
-also hold the loader to words that those libraries packed themselves.
+The packers follow those of AutoGPTQ, AutoAWQ and compressed-tensors, and GPTQModel's conversion of
+zeros. The tests also hold the loader to words that those libraries packed themselves.
 """
 
 import json
@@ -64,6 +64,21 @@ def _awq(config, name, weight):
     return {"qweight": pack(levels, order), "qzeros": pack(zeros, order), "scales": scales}, meant
 
 
+def _compressed_int4(config, name, weight):
+    """GPTQ's second version, transposed and renamed."""
+    numbers = config["config_groups"]["group_0"]["weights"]
+    size, sym, scatters = (
+        numbers["group_size"] or -1,
+        numbers["symmetric"],
+        numbers["actorder"] == "group",
+    )
+    gptq, meant = _gptq(_gptq_config(size, sym, scatters, "gptq_v2"), name, weight)
+    tensors = {"weight_packed": gptq["qweight"].T, "weight_scale": gptq["scales"].T}
+    tensors |= {} if sym else {"weight_zero_point": gptq["qzeros"].T}
+    tensors |= {"weight_g_idx": gptq["g_idx"]} if scatters else {}
+    return tensors | {"weight_shape": torch.tensor(weight.shape)}, meant
+
+
 def _fp8(scale_shape, config, name, weight, scale_name="weight_scale", input_scale=False):
     per_channel = len(scale_shape) == 2
     scale = (weight.abs().amax(1) if per_channel else weight.abs().max()).view(scale_shape) / 448
@@ -93,12 +108,22 @@ def _compressed_tensors(strategy, activations):
     }
 
 
+def _w4a16(strategy, group_size, symmetric, actorder):
+    weights = {"num_bits": 4, "type": "int"} | locals()
+    group = {"targets": ["Linear"], "weights": weights, "input_activations": None}
+    config = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
+    return _compressed_int4, config | {"config_groups": {"group_0": group}}
+
+
 FORMATS = {
     "gptq": (_gptq, _gptq_config(128, sym=True, desc_act=False)),
     "gptq-act-order": (_gptq, _gptq_config(32, sym=False, desc_act=True)),
     "gptq-per-channel": (_gptq, _gptq_config(-1, sym=False, desc_act=True)),
     "gptq-v2": (_gptq, _gptq_config(64, sym=False, desc_act=False, checkpoint_format="gptq_v2")),
     "awq": (_awq, {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}),
+    "w4a16": _w4a16("group", 32, symmetric=True, actorder="weight"),
+    "w4a16-act-order": _w4a16("group", 32, symmetric=False, actorder="group"),
+    "w4a16-per-channel": _w4a16("channel", None, symmetric=False, actorder=None),
     "fp8": (partial(_fp8, (), input_scale=True), {"quant_method": "fp8"}),
     "fp8-transformers": (partial(_fp8, (), scale_name="weight_scale_inv"), {"quant_method": "fp8"}),
     "fbgemm": (partial(_fp8, (-1, 1)), {"quant_method": "fbgemm_fp8"}),

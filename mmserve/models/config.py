@@ -41,7 +41,7 @@ def read_spec(settings: Settings, folder: Path) -> ModelSpec:
     if settings.min_pixels or settings.max_pixels:
         vision = _bound_pixels(vision, settings)
     dtype = config.dtype or text.dtype
-    quantization = read_quantization(saved, settings.quantization)
+    quantization = read_quantization(saved, folder, settings.quantization)
     context_length = _context_length(text, settings.context_length)
     files = () if settings.load_format == "dummy" else fetch_weights(settings.model_path, folder)
     names_tower = bool(files) and original_llava.is_original(saved)

@@ -12,6 +12,7 @@ from mmserve.errors import StartupError
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 _SINGLE_FILE = "model.safetensors"
+_AUTO_GPTQ_FILES = "gptq_model*.safetensors"
 
 
 def fetch(name: str, patterns: list[str] = _SMALL_FILES) -> Path:
@@ -49,8 +50,14 @@ def open_tensors(path: str) -> Iterator[Any]:
 
 
 def fetch_weights(name: str, folder: Path) -> tuple[str, ...]:
+    """As in transformers, one file wins over an index: quantisers copy the original's along."""
     index = read_json(folder / f"{_SINGLE_FILE}.index.json")
-    files = sorted(set(index.get("weight_map", {}).values())) or [_SINGLE_FILE]
+    files = (
+        _fetch_matching(name, _SINGLE_FILE)
+        or sorted(set(index.get("weight_map", {}).values()))
+        or _fetch_matching(name, _AUTO_GPTQ_FILES)
+        or [_SINGLE_FILE]
+    )
     folder = fetch(name, files)
     if missing := [file for file in files if not (folder / file).is_file()]:
         raise StartupError(
@@ -58,3 +65,7 @@ def fetch_weights(name: str, folder: Path) -> tuple[str, ...]:
             "--load-format dummy runs without weights"
         )
     return tuple(str((folder / file).absolute()) for file in files)
+
+
+def _fetch_matching(name: str, pattern: str) -> list[str]:
+    return sorted(path.name for path in fetch(name, [pattern]).glob(pattern))

@@ -61,12 +61,14 @@ class DecoderSpec(Struct, frozen=True, kw_only=True):
 
 
 class Quantization(Struct, frozen=True, kw_only=True):
-    format: Literal["gptq", "gptq_v2", "awq", "fp8", "fp8_at_load"]
+    format: Literal["gptq", "gptq_v2", "awq", "compressed_int4", "fp8", "fp8_at_load"]
     modules: frozenset[str] | None = None
     """The quantised linear layers, such as layers.0.mlp.up_proj. None is all of the decoder's."""
     group_size: int | None = None
     """The inputs that share an int4 scale. None is all of them."""
     act_order: bool = False
+    saves_zeros: bool = True
+    """Otherwise every int4 zero point is the middle level."""
     activation_limit: float | None = None
     """The magnitude at which the inputs of an FP8 product are clipped."""
 

@@ -48,7 +48,7 @@ def copy_of(quantized, tmp_path):
     return lambda format: shutil.copytree(quantized("llama", format)[0], tmp_path / format)
 
 
-@pytest.mark.parametrize("name", ["qwen2", "llava"])
+@pytest.mark.parametrize("name", ["qwen2.5-vl", "llava"])
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_format_loads_as_the_weights_that_it_means(quantized, name, format):
     model, reference = map(load, quantized(name, format))
@@ -56,9 +56,9 @@ def test_a_format_loads_as_the_weights_that_it_means(quantized, name, format):
     torch.testing.assert_close(matrices(model), matrices(reference))
 
 
-@pytest.mark.parametrize("format", ["gptq", "awq"])
+@pytest.mark.parametrize("format", ["gptq", "awq", "compressed_int4"])
 def test_words_that_the_makers_packed_give_their_product(format):
-    """One layer from AutoGPTQ 0.7.1 (act-order, asymmetric) and one from AutoAWQ 0.2.7.
+    """Asymmetric layers from AutoGPTQ 0.7.1 (act-order), AutoAWQ 0.2.7, compressed-tensors 0.21.
 
     Each library packed its layer, and its own code computed y from x.
     """
@@ -100,6 +100,50 @@ def test_a_layer_may_be_spread_over_files(copy_of):
     for file in set(files.values()):
         save_file({name: tensors[name] for name in files if files[name] == file}, folder / file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    (folder / "model.safetensors").unlink()
+    torch.testing.assert_close(matrices(load(folder)), expected)
+
+
+def as_auto_gptq_saves(folder, config):
+    (folder / "model.safetensors").rename(folder / "gptq_model-4bit-32g.safetensors")
+    own = {key: config[key] for key in ("bits", "group_size", "desc_act", "sym")}
+    (folder / "quantize_config.json").write_text(json.dumps(own))
+    change_config(folder, quantization_config=None)
+
+
+def with_the_version_only_in_its_own_file(folder, config):
+    (folder / "quantize_config.json").write_text(json.dumps(config))
+    short = {key: value for key, value in config.items() if key != "checkpoint_format"}
+    change_config(folder, quantization_config=short)
+
+
+def with_the_originals_index(folder, config):
+    index = {"weight_map": {"lm_head.weight": "model-00002-of-00002.safetensors"}}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def as_symmetric_awq_is_labelled(folder, config):
+    change_config(folder, quantization_config=config | {"zero_point": False})
+
+
+def as_llm_compressor_first_saved(folder, config):
+    change_config(folder, quantization_config=None, compression_config=config)
+
+
+@pytest.mark.parametrize(
+    ("format", "change"),
+    [
+        ("gptq-act-order", as_auto_gptq_saves),
+        ("gptq-v2", with_the_version_only_in_its_own_file),
+        ("awq", with_the_originals_index),
+        ("awq", as_symmetric_awq_is_labelled),
+        ("compressed-channel", as_llm_compressor_first_saved),
+    ],
+)
+def test_other_ways_to_publish_the_same_weights(copy_of, format, change):
+    folder = copy_of(format)
+    expected = matrices(load(folder))
+    change(folder, FORMATS[format][1])
     torch.testing.assert_close(matrices(load(folder)), expected)
 
 
@@ -134,10 +178,11 @@ def test_dummy_weights_are_small_and_the_same_each_time(copy_of, format):
     assert all(map(torch.equal, first, second))
 
 
-def group(**changes):
-    original = FORMATS["compressed-channel"][1]["config_groups"]["group_0"]
-    changed = {key: value and original[key] | value for key, value in changes.items()}
-    return {"config_groups": {"group_0": original | changed}}
+def group(format="compressed-channel", name="group_0", **changes):
+    groups = FORMATS[format][1]["config_groups"]
+    original = groups["group_0"]
+    changed = {key: value and (original[key] or {}) | value for key, value in changes.items()}
+    return {"config_groups": groups | {name: original | changed}}
 
 
 @pytest.mark.parametrize(
@@ -149,17 +194,26 @@ def group(**changes):
         ("gptq", {"checkpoint_format": "marlin"}, "checkpoint_format 'marlin'"),
         ("gptq", {"dynamic": {"+:.*mlp.*": {"bits": 8}}}, r"dynamic \['\+:"),
         ("gptq", {"group_size": 32}, "g_idx|qzeros has the shape"),
+        ("gptq", {"checkpoint_format": "gptq_v2"}, "qzeros are those of checkpoint_format gptq,"),
         ("gptq-act-order", {"desc_act": False}, "would go unused: .*g_idx"),
         ("awq", {"version": "gemv"}, "version 'gemv'"),
-        ("awq", {"zero_point": False}, "zero_point False"),
         ("awq", {"backend": "llm-awq"}, "backend 'llm-awq'"),
-        ("fp8", {"weight_block_size": [128, 128]}, r"weight_block_size \[128, 128\]"),
+        ("fp8", {"weight_block_size": [128, 128]}, r"size \[128, 128\].*--quantization fp8"),
         ("fbgemm", {"activation_scale_ub": -1}, "activation_scale_ub is -1"),
-        ("compressed-channel", {"format": "pack-quantized"}, "format 'pack-quantized'"),
+        ("compressed-channel", {"format": "marlin-24"}, "format 'marlin-24'"),
         ("compressed-channel", {"config_groups": 3}, "cannot read the quantization_config"),
         ("compressed-channel", group(weights={"strategy": "block"}), "strategy 'block'"),
         ("compressed-channel", group(weights={"type": "int"}), "type 'int'"),
         ("compressed-channel", group(input_activations=None), "without input_activations"),
+        ("w4a16", group("w4a16", weights={"num_bits": 8}), "num_bits 8"),
+        ("w4a16", group("w4a16", input_activations={"num_bits": 8}), "input_activations {"),
+        ("w4a16", group("w4a16", "group_1", weights={"group_size": 64}), "one scheme for all"),
+        ("w4a16-act-order", group("w4a16", weights={"symmetric": False}), "unused: .*weight_g_idx"),
+        (
+            "w4a16-act-order",
+            group("w4a16-act-order", weights={"symmetric": True}),
+            "unused: .*zero_point",
+        ),
     ],
 )
 def test_a_variant_that_is_not_implemented_is_refused(copy_of, format, fields, message):
@@ -175,6 +229,11 @@ def test_a_variant_that_is_not_implemented_is_refused(copy_of, format, fields, m
         ("gptq", {f"{UP}.scales": None}, "lacks tensors: layers.1.mlp.up_proj.scales"),
         ("gptq", {f"{UP}.bias": torch.ones(160)}, f"would go unused: {UP}.bias"),
         ("gptq", {f"{UP}.qweight": None}, "up_proj are one product here"),
+        (
+            "gptq",
+            {f"{UP}.qzeros": pack(torch.full((1, 160), 8))},
+            "up_proj.qzeros are those of checkpoint_format gptq_v2",
+        ),
         ("gptq", {"lm_head.qweight": torch.ones(1).int()}, "lm_head is quantised"),
         ("gptq-act-order", {f"{UP}.g_idx": torch.full((64,), 9)}, "up_proj.g_idx does not give"),
         ("awq", {f"{UP}.qweight": torch.ones(8, 160).int()}, r"up_proj.qweight has the shape \[8,"),
@@ -196,6 +255,13 @@ def test_tensors_that_contradict_the_config_are_refused(copy_of, format, changes
     change_tensors(folder, lambda old: {k: v for k, v in (old | changes).items() if v is not None})
     with pytest.raises(StartupError, match=message):
         load(folder)
+
+
+def test_a_config_that_outlived_its_quantised_weights_is_refused(quantized, tmp_path):
+    folder = shutil.copytree(quantized("llama", "fp8")[1], tmp_path / "dequantised")
+    change_config(folder, quantization_config=FORMATS["fp8"][1])
+    with pytest.raises(StartupError, match="no tensor is quantised"):
+        load(folder, quantization="fp8")
 
 
 def test_int4_weights_cannot_be_quantised_again(quantized):

@@ -2,27 +2,26 @@
 
 import re
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
 
 from mmserve.errors import StartupError
-from mmserve.models.hub import open_tensors
+from mmserve.models.hub import open_tensors, read_json
 from mmserve.models.spec import DECODER_PREFIX, Quantization
 
 Config = dict[str, Any]
 
 _DECODER_LINEAR = re.compile(r"layers\.\d+\.(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj")
+_INSTEAD_OF_BLOCKS = "FP8 in blocks is not loaded: serve the original with --quantization fp8"
 
 
-def read_quantization(config: Config, wanted: str | None) -> Quantization | None:
+def read_quantization(config: Config, folder: Path, wanted: str | None) -> Quantization | None:
     """`config` is all of config.json, and `wanted` is --quantization."""
-    saved = config.get("quantization_config") or (config.get("text_config") or {}).get(
-        "quantization_config"
-    )
-    if not saved:
-        return Quantization(format="fp8_at_load") if wanted else None
     try:
+        if not (saved := _saved_config(config, folder)):
+            return Quantization(format="fp8_at_load") if wanted else None
         method = _field(saved, "quant_method", None, *_READERS)
         quantization = _READERS[method](saved)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -34,11 +33,29 @@ def read_quantization(config: Config, wanted: str | None) -> Quantization | None
     return quantization
 
 
+def _saved_config(config: Config, folder: Path) -> Config:
+    saved: Config = (
+        config.get("quantization_config")
+        or (config.get("text_config") or {}).get("quantization_config")
+        or config.get("compression_config")  # llm-compressor's earlier name
+        or {}
+    )
+    # AutoGPTQ and GPTQModel have a file of their own, of which config.json may repeat nothing.
+    own = read_json(folder / "quantize_config.json")
+    is_gptq = own and saved.get("quant_method", "gptq") == "gptq"
+    return {"quant_method": "gptq"} | own | saved if is_gptq else saved
+
+
 def find_modules(quantization: Quantization | None, files: tuple[str, ...]) -> Quantization | None:
     """The tensors say which layers are quantised: each maker matches its skip list differently."""
     if not quantization or not files or quantization.format == "fp8_at_load":
         return quantization
     saved_names = [name for path in files for name in _quantized_modules(path)]
+    if not saved_names:
+        raise StartupError(
+            "no tensor is quantised, although a quantization_config or quantize_config.json says "
+            "so. If the weights are in full precision, remove it"
+        )
     modules = [DECODER_PREFIX.sub("", name) for name in saved_names]
     for saved_name, module in zip(saved_names, modules, strict=True):
         if not _DECODER_LINEAR.fullmatch(module):
@@ -54,7 +71,7 @@ def _quantized_modules(path: str) -> list[str]:
         return [
             name.rpartition(".")[0]
             for name in file.offset_keys()
-            if name.endswith(".qweight")
+            if name.endswith((".qweight", ".weight_packed"))
             or (name.endswith(".weight") and file.get_slice(name).get_dtype().startswith("F8"))
         ]
 
@@ -94,8 +111,8 @@ def _read_gptq(config: Config) -> Quantization:
 
 
 def _read_awq(config: Config) -> Quantization:
+    """zero_point: false only says that the zeros, which are saved all the same, are equal."""
     _field(config, "bits", 4, 4)
-    _field(config, "zero_point", True, True)
     _field(config, "version" if config.get("version") else "format", "gemm", "gemm")
     if config.get("backend") == "llm-awq":  # other back ends choose a kernel, and this one a layout
         _field(config, "backend", None, "autoawq")
@@ -103,7 +120,10 @@ def _read_awq(config: Config) -> Quantization:
 
 
 def _read_fp8(config: Config) -> Quantization:
-    _field(config, "weight_block_size", None, None)
+    if size := config.get("weight_block_size"):
+        raise StartupError(
+            f"the quantization_config has weight_block_size {size}. {_INSTEAD_OF_BLOCKS}"
+        )
     _field(config, "fmt", "e4m3", "e4m3")
     return Quantization(format="fp8")
 
@@ -116,21 +136,47 @@ def _read_fbgemm(config: Config) -> Quantization:
 
 
 def _read_compressed_tensors(config: Config) -> Quantization:
-    _field(config, "format", None, "float-quantized", "naive-quantized")
+    format = _field(config, "format", None, "float-quantized", "naive-quantized", "pack-quantized")
     _field(config, "transform_config", None, None)
     _field(config.get("sparsity_config") or {}, "format", "dense", "dense")
+    read = _read_int4_group if format == "pack-quantized" else _read_fp8_group
+    schemes = set()
     for group in config["config_groups"].values():
-        if not group.get("input_activations"):
-            raise StartupError(
-                "a quantization_config without input_activations is not supported: "
-                "FP8 weights are always multiplied with FP8 activations"
-            )
         _field(group, "output_activations", None, None)
-        _field(group["weights"], "strategy", "tensor", "tensor", "channel")
-        for numbers in group["weights"], group["input_activations"]:
-            _field(numbers, "type", "int", "float")
-            _field(numbers, "num_bits", 8, 8)
-            _field(numbers, "symmetric", True, True)
+        schemes.add(read(group))
+    if len(schemes) != 1:
+        raise StartupError("the quantization_config's config_groups must have one scheme for all")
+    return schemes.pop()
+
+
+def _read_int4_group(group: Config) -> Quantization:
+    _field(group, "input_activations", None, None)
+    weights = group["weights"]
+    _field(weights, "type", "int", "int")
+    _field(weights, "num_bits", 8, 4)
+    is_grouped = _field(weights, "strategy", "tensor", "group", "channel") == "group"
+    order = _field(weights, "actorder", False, False, "weight", "static", True, "group", "dynamic")
+    return Quantization(
+        format="compressed_int4",
+        group_size=_group_size(weights) if is_grouped else None,
+        act_order=is_grouped and order in (True, "group", "dynamic"),  # the others scatter no group
+        saves_zeros=not _field(weights, "symmetric", True, True, False),
+    )
+
+
+def _read_fp8_group(group: Config) -> Quantization:
+    if not group.get("input_activations"):
+        raise StartupError(
+            "a quantization_config without input_activations is not supported: "
+            "FP8 weights are always multiplied with FP8 activations"
+        )
+    if group["weights"].get("strategy") == "block":
+        raise StartupError(f"the quantization_config has strategy 'block'. {_INSTEAD_OF_BLOCKS}")
+    _field(group["weights"], "strategy", "tensor", "tensor", "channel")
+    for numbers in group["weights"], group["input_activations"]:
+        _field(numbers, "type", "int", "float")
+        _field(numbers, "num_bits", 8, 8)
+        _field(numbers, "symmetric", True, True)
     return Quantization(format="fp8")
 
 

@@ -8,13 +8,11 @@ from torch import Tensor, nn
 
 from mmserve.errors import StartupError
 from mmserve.models.decoder import Projection
-from mmserve.models.quantization.projection import FLOATS, QuantizedProjection, checked
+from mmserve.models.quantization.int4_formats import MIDDLE_LEVEL, groups_kind, unpack, weight_kinds
+from mmserve.models.quantization.projection import QuantizedProjection, checked
 from mmserve.models.spec import Quantization
 from mmserve_kernels.int4 import int4_linear
 from mmserve_kernels.int4_layout import MAX_GROUP_SIZE, Int4Weight
-
-_WORDS = (torch.int32,)
-_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of a word's eight outputs is
 
 
 class _Run(NamedTuple):
@@ -32,6 +30,7 @@ class Int4Projection(QuantizedProjection):
     def __init__(self, plain: Projection, quantization: Quantization) -> None:
         super().__init__(plain, quantization)
         self._group_size = quantization.group_size or self.inputs
+        self._groups_kind = groups_kind(quantization)
         stored_group = min(quantization.group_size or MAX_GROUP_SIZE, MAX_GROUP_SIZE)
         words, scales = Int4Weight.empty(self.inputs, self.outputs, stored_group)
         self.words, self.scales = nn.Buffer(words), nn.Buffer(scales)
@@ -66,36 +65,27 @@ class Int4Projection(QuantizedProjection):
 
     @property
     def kinds(self) -> set[str]:
-        return {"qweight", "qzeros", "scales"} | ({"g_idx"} if self.orders is not None else set())
+        groups = {self._groups_kind} if self.orders is not None else set()
+        return weight_kinds(self.quantization) | groups
 
     def is_idle(self, kind: str, tensor: Tensor) -> bool:
-        if kind == "g_idx":
+        if kind == self._groups_kind:
             return torch.equal(tensor.long(), self._groups_in_order())
-        return kind == "bias" and not tensor.any()  # AutoGPTQ gives every layer a bias
+        if kind == "bias":
+            return not tensor.any()  # AutoGPTQ gives every layer a bias
+        return kind == "weight_shape"
 
     def load_part(self, part: str, tensors: dict[str, Tensor]) -> None:
-        inputs, outputs, device = self.inputs, self.parts[part], self.words.device
-        groups, is_awq = -(-inputs // self._group_size), self.quantization.format == "awq"
-        packed_shape = (inputs, outputs // 8) if is_awq else (inputs // 8, outputs)
-        qweight = checked("qweight", tensors["qweight"], _WORDS, packed_shape).to(device)
-        qzeros = checked("qzeros", tensors["qzeros"], _WORDS, (groups, outputs // 8)).to(device)
-        scales = checked("scales", tensors["scales"], FLOATS, (groups, outputs)).to(device)
-        if inputs % 8 or outputs % 8:
-            raise StartupError(f"qweight cannot hold {outputs} by {inputs} weights in whole words")
-        if is_awq:
-            levels, zeros = (_nibbles(t)[..., _AWQ_NIBBLES].flatten(1) for t in (qweight, qzeros))
-        else:
-            if self.quantization.format == "gptq":
-                # Zeros are saved less one. GPTQModel subtracts from whole words, with borrows.
-                qzeros = qzeros + 0x11111111
-            levels, zeros = _nibbles(qweight).mT.flatten(0, 1), _nibbles(qzeros).flatten(1)
-        order = self._sorting(tensors["g_idx"]).to(device) if "g_idx" in tensors else None
-        self._fill(part, levels, zeros, scales, order)
+        groups, device = -(-self.inputs // self._group_size), self.words.device
+        saved = {kind: tensors[kind].to(device) for kind in weight_kinds(self.quantization)}
+        weight = unpack(self.quantization.format, saved, self.inputs, self.parts[part], groups)
+        g_idx = tensors.get(self._groups_kind)
+        self._fill(part, *weight, None if g_idx is None else self._sorting(g_idx).to(device))
 
     def randomize_part(self, part: str, bound: float) -> None:
         inputs, outputs, device = self.inputs, self.parts[part], self.words.device
         levels = torch.randint(1, 16, (inputs, outputs), dtype=torch.uint8, device=device)
-        zeros = levels.new_full((-(-inputs // self._group_size), outputs), 8)
+        zeros = levels.new_full((-(-inputs // self._group_size), outputs), MIDDLE_LEVEL)
         order = torch.randperm(inputs, generator=torch.Generator().manual_seed(0)).to(device)
         self._fill(part, levels, zeros, torch.full(zeros.shape, bound / 7, device=device), order)
 
@@ -103,10 +93,12 @@ class Int4Projection(QuantizedProjection):
         return torch.arange(self.inputs) // self._group_size
 
     def _sorting(self, g_idx: Tensor) -> Tensor:
-        checked("g_idx", g_idx, (torch.int32, torch.int64), (self.inputs,))
+        checked(self._groups_kind, g_idx, (torch.int32, torch.int64), (self.inputs,))
         groups, order = g_idx.long().sort(stable=True)
         if not torch.equal(groups, self._groups_in_order()):
-            raise StartupError(f"g_idx does not give each group {self._group_size} inputs")
+            raise StartupError(
+                f"{self._groups_kind} does not give each group {self._group_size} inputs"
+            )
         return order
 
     def _fill(
@@ -119,9 +111,3 @@ class Int4Projection(QuantizedProjection):
         # A group that is larger than the kernel's is stored as several.
         groups = self._groups_in_order()[:: weight.group_size].to(levels.device)
         weight.fill(levels, zeros[groups], scales[groups])
-
-
-def _nibbles(words: Tensor) -> Tensor:
-    """Each word's eight, the lowest first, along a new last axis."""
-    pairs = words.contiguous().view(torch.uint8)
-    return torch.stack([pairs & 15, pairs >> 4], dim=-1).view(*words.shape, 8)
