@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
+from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
@@ -75,10 +76,11 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _table(results: "list[Agreement]", tokens: int, tolerance: float) -> Table:
-    table = Table("Case")
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    table.add_column("Case", overflow="fold")
     for heading in ("Prompt tokens", "Same tokens", "Mean difference", "Largest"):
-        table.add_column(heading.replace(" ", "\n"), justify="right")
-    table.add_column("Answer", no_wrap=True, max_width=24)
+        table.add_column(heading.replace(" ", "\n"), justify="right", no_wrap=True)
+    table.add_column("Answer", no_wrap=True, max_width=18)
     for result in results:
         ours, theirs = result.prompt_tokens, result.expected_prompt_tokens
         table.add_row(
