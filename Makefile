@@ -21,7 +21,7 @@ serve: .venv/has-server  ## Serve a model over HTTP
 demo: .venv/has-demo  ## Ask about pictures in the browser
 	$(BIN)/mmserve demo $(ARGS)
 
-test: .venv/has-dev  ## Run the tests
+test: .venv/has-dev .torchvision  ## Run the tests
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadgroup $(ARGS)
 
 lint: .venv/has-dev  ## Check style, types and the layers of imports
@@ -42,6 +42,11 @@ $(BIN)/pip:
 .venv/has-server: pyproject.toml | $(BIN)/pip
 	$(INSTALL) .
 	@touch $@
+
+# For transformers' video processors, which judge ours. It stays out of .venv, where it would fail
+# to import beside any PyTorch but its own; see tests/video/torchvision_process.py.
+.torchvision: | $(BIN)/pip
+	$(BIN)/python -m pip install --no-deps --target $@ 'torchvision==0.28.0'
 
 # Every extra brings the server along, and dev brings the demo.
 .venv/has-demo: pyproject.toml | $(BIN)/pip

@@ -74,6 +74,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     ) = None
     image_cache_tiles: Annotated[int, _flag("tiles whose features stay cached", ge=1)] = 256
     image_decoders: Annotated[int, _flag("processes that decode images", ge=1)] | None = None
+    video_decoders: Annotated[int, _flag("processes that decode videos", ge=1)] | None = None
     disable_radix_cache: Annotated[bool, _flag("reuse no prefix", "--disable-radix")] = False
     disable_cuda_graph: Annotated[
         bool,
@@ -143,6 +144,13 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_json_values: Annotated[int, _flag("the values in a body", ge=1)] = 5_000_000
     max_images_per_request: Annotated[int, _flag("the images of one prompt", ge=0)] = 64
     max_image_pixels: Annotated[int, _flag("the pixels of one image", ge=1)] = 128_000_000
+    max_videos_per_request: Annotated[int, _flag("the videos of one prompt", ge=0)] = 8
+    max_video_frames: Annotated[int, _flag("the frames taken from one video", ge=1)] = 768
+    max_video_tokens: Annotated[int, _flag("the tokens of one video", ge=1)] = 16384
+    max_video_seconds: Annotated[int, _flag("the length of one video", ge=1, le=10**6)] = 600
+    max_video_pixels: Annotated[
+        int, _flag("the pixels of a video file's frame", ge=1, le=2**29)
+    ] = 2**24
     max_batch_size: Annotated[int, _flag("the answers of one call: prompts times n", ge=1)] = 4096
     max_choices: Annotated[int, _flag("the largest n", ge=1)] = 128
     max_stop_strings: Annotated[int, _flag("the stop strings of one prompt", ge=0)] = 32
@@ -150,6 +158,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     max_queued_requests: Annotated[int, _flag("live requests, running ones included", ge=1)] = 8192
     max_queued_bytes: Annotated[int, _flag("the memory that live requests hold", ge=1)] = 4096 * MIB
     image_timeout: Annotated[float, _flag("seconds to decode one image", gt=0)] = 30
+    video_timeout: Annotated[float, _flag("seconds to decode one video", gt=0)] = 60
     max_grammar_bytes: Annotated[int, _flag("the size of a schema or grammar", ge=1)] = MIB
     grammar_timeout: Annotated[float, _flag("seconds for a grammar to allow one token", gt=0)] = 10
     client_timeout: Annotated[

@@ -8,6 +8,7 @@ from mmserve.api import choices, wire
 from mmserve.api.cursor import CallNews, News
 from mmserve.api.options import FEW_PARTS, ChoiceOptions, Role, read_options, template_role
 from mmserve.api.tools import Arguments, ChatTools, Toolbox, written_call
+from mmserve.api.videos import VideoUrl
 from mmserve.errors import InvalidRequest
 from mmserve.intake.draft import (
     Chat,
@@ -22,6 +23,7 @@ from mmserve.intake.draft import (
     TopLogprobCount,
     Turn,
     Variable,
+    VideoInput,
     detail_of,
     few_keys,
 )
@@ -54,7 +56,12 @@ class ImagePart(Schema):
     image_url: ImageUrl
 
 
-Part = Annotated[TextPart | ImagePart, Field(discriminator="type")]
+class VideoPart(Schema):
+    type: Literal["video_url"]
+    video_url: VideoUrl
+
+
+Part = Annotated[TextPart | ImagePart | VideoPart, Field(discriminator="type")]
 
 
 def _refuse_legacy_call(_: Any) -> NoReturn:
@@ -80,8 +87,8 @@ class ChatMessage(Schema):
     tool_call_id: str | None = None
     function_call: Annotated[None, BeforeValidator(_refuse_legacy_call)] = None
 
-    def turn(self, field: str, images: list[ImageInput]) -> Turn:
-        """Adds its images to the list."""
+    def turn(self, field: str, media: list[ImageInput | VideoInput]) -> Turn:
+        """Adds its images and videos to the list."""
         if self.tool_calls and self.role != "assistant":
             raise InvalidRequest(f"{field}.tool_calls", "is only for the role assistant")
         if self.content is None and not self.tool_calls:
@@ -91,7 +98,10 @@ class ChatMessage(Schema):
             parts.append(part.text if isinstance(part, TextPart) else None)
             if isinstance(part, ImagePart):
                 at, image = f"{field}.content[{position}].image_url", part.image_url
-                images.append(ImageInput(at, image.url, detail_of(image.detail)))
+                media.append(ImageInput(at, image.url, detail_of(image.detail)))
+            elif isinstance(part, VideoPart):
+                at = f"{field}.content[{position}].video_url"
+                media.append(VideoInput(at, part.video_url.url))
         calls = [PastCall(c.id, c.function.name, c.function.arguments) for c in self.tool_calls]
         return Turn(template_role(self.role), parts or [""], self.name, calls, self.tool_call_id)
 
@@ -106,17 +116,22 @@ class Conversation(ChatTools):
     continue_final_message: bool = False
     chat_template_kwargs: Annotated[dict[str, Variable], few_keys(64)] = Field({})
 
-    def chat(self, messages: list[ChatMessage], tools: Toolbox) -> tuple[Chat, list[ImageInput]]:
+    def chat(
+        self, messages: list[ChatMessage], tools: Toolbox
+    ) -> tuple[Chat, list[ImageInput], list[VideoInput]]:
         continues, opens = self.continue_final_message, self.add_generation_prompt
         if continues and opens:
             raise InvalidRequest("continue_final_message", "needs add_generation_prompt false")
-        images: list[ImageInput] = []
-        turns = [each.turn(f"messages[{at}]", images) for at, each in enumerate(messages)]
+        media: list[ImageInput | VideoInput] = []
+        turns = [each.turn(f"messages[{at}]", media) for at, each in enumerate(messages)]
         if continues and turns[-1].parts[-1] is None:
             raise InvalidRequest("continue_final_message", "needs the last message to end in text")
         opens = not continues if opens is None else opens
         variables = tuple(self.chat_template_kwargs.items())
-        return Chat(turns, opens, continues, variables, tools.definitions), images
+        images = [each for each in media if isinstance(each, ImageInput)]
+        videos = [each for each in media if isinstance(each, VideoInput)]
+        kinds = ["video" if isinstance(each, VideoInput) else "image" for each in media]
+        return Chat(turns, opens, continues, variables, tools.definitions, kinds), images, videos
 
 
 class ChatRequest(Conversation, ChoiceOptions):
@@ -142,7 +157,7 @@ class ChatCompletion(choices.ChoiceDialect):
 
     def _draft(self, knows_tools: bool) -> Draft:
         body, tools = self._body, self._body.toolbox()
-        chat, images = body.chat(body.messages, tools)
+        chat, images, videos = body.chat(body.messages, tools)
         constraint, calls = tools.constrain(body.all_formats(), knows_tools)
         legacy = body.max_completion_tokens is None and body.max_tokens is not None
         cap = "max_tokens" if legacy else "max_completion_tokens"
@@ -152,6 +167,7 @@ class ChatCompletion(choices.ChoiceDialect):
             name=self._id,
             prompt=chat,
             images=images,
+            videos=videos,
             constraint=constraint,
             calls=calls,
             max_tokens=getattr(body, cap),
@@ -179,7 +195,9 @@ class ChatCompletion(choices.ChoiceDialect):
     async def _about_the_prompt(self, generation: Generation) -> dict[str, Any]:
         about: dict[str, Any] = {}
         if self._body.return_token_ids:
-            about["prompt_token_ids"] = self._prompts.visible_ids(generation.prompt)
+            about["prompt_token_ids"] = self._prompts.visible_ids(
+                generation.prompt, generation.order.request.images
+            )
         if (top := self._body.prompt_logprobs) is not None:
             scores = await choices.prompt_logprobs(self._tokenizer, generation, top)
             about["prompt_logprobs"] = scores

@@ -3,7 +3,7 @@
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import ConfigDict, Field
@@ -12,6 +12,7 @@ from mmserve.api import wire
 from mmserve.api.body import refuse_unsupported, validate
 from mmserve.api.constraints import GrammarFields, one_constraint
 from mmserve.api.options import UNSUPPORTED_EVERYWHERE, RequestName, joint_salt
+from mmserve.api.videos import VideoUrl
 from mmserve.errors import InvalidRequest, OverLimit
 from mmserve.intake.draft import (
     CacheSalt,
@@ -27,6 +28,7 @@ from mmserve.intake.draft import (
     Schema,
     Seed,
     TopLogprobCount,
+    VideoInput,
     detail_of,
 )
 from mmserve.ipc.messages import TopLogprobs
@@ -38,7 +40,7 @@ from mmserve.supervisor.journal import Generation
 DEFAULT_MAX_NEW_TOKENS = 128
 _UNSUPPORTED = (
     *UNSUPPORTED_EVERYWHERE,
-    *("input_embeds", "positional_embed_overrides", "bidir_prefix_len", "video_data"),
+    *("input_embeds", "positional_embed_overrides", "bidir_prefix_len"),
     *("audio_data", "image_max_dynamic_patch", "token_ids_logprob", "token_ids_logprob_rows"),
     *("return_entropy", "return_flat_raw_top_logprobs", "return_flat_raw_output_top_logprobs"),
     "max_thinking_tokens",
@@ -88,6 +90,7 @@ class GenerateRequest(Schema):
     text: str | ListOf[str] | None = None
     input_ids: ListOf[int] | ListOf[ListOf[int]] | None = None
     image_data: ImageItem | ListOf[ImageItem | ListOf[ImageItem]] = None
+    video_data: VideoUrl | ListOf[VideoUrl | ListOf[VideoUrl] | None] | None = None
     mm_processor_kwargs: ProcessorOptions | ListOf[ProcessorOptions | None] | None = None
     sampling_params: SamplingParams | ListOf[SamplingParams] = SamplingParams()
     stream: bool = False
@@ -123,11 +126,15 @@ class Generate:
         self._processing = self._per_row("mm_processor_kwargs", body.mm_processor_kwargs)
         salts = self._per_row("cache_salt", body.cache_salt)
         self._salts = list(map(joint_salt, salts, self._per_row("extra_key", body.extra_key)))
-        rows = zip(prompts, self._names(), self._images(), strict=True)
+        images = self._media("image_data", _image_input)
+        videos = self._media("video_data", lambda field, video: VideoInput(field, video.url))
+        rows = zip(prompts, self._names(), images, videos, strict=True)
         self.drafts = [self._draft(index, *row) for index, row in enumerate(rows)]
         self.stream = body.stream
         self.rows_fail_alone = self._is_batch or self._choices > 1
-        body.image_data = body.text = body.input_ids = None  # the drafts have them
+        body.image_data = body.video_data = body.text = body.input_ids = (
+            None  # the drafts have them
+        )
         # Every event repeats all logprobs so far, but each is encoded only once.
         self._encoded: dict[int, defaultdict[str, wire.JsonList]] = {}
 
@@ -163,14 +170,16 @@ class Generate:
             return [f"{rid}_{index}" for index in range(self._rows)]
         return self._per_row("rid", rid)
 
-    def _images(self) -> list[list[ImageInput]]:
-        data = self._body.image_data
+    def _media(self, field: str, read: Callable[[str, Any], T]) -> list[list[T]]:
+        data = getattr(self._body, field)
         if not self._is_batch or not isinstance(data, list) or not data:
-            return [_image_inputs("image_data", data)] * self._rows
-        rows: list[Any] = self._per_row("image_data", data)
-        return [_image_inputs(f"image_data[{index}]", row) for index, row in enumerate(rows)]
+            return [_flatten(field, data, read)] * self._rows
+        rows: list[Any] = self._per_row(field, data)
+        return [_flatten(f"{field}[{index}]", row, read) for index, row in enumerate(rows)]
 
-    def _draft(self, row: int, prompt: Any, name: str, images: list[ImageInput]) -> Draft:
+    def _draft(
+        self, row: int, prompt: Any, name: str, images: list[ImageInput], videos: list[VideoInput]
+    ) -> Draft:
         params, wants_logprobs = self._params[row], self._wants_logprobs[row]
         at = f"[{row}]" if isinstance(self._body.sampling_params, list) else ""
         prefix = f"sampling_params{at}."
@@ -179,6 +188,7 @@ class Generate:
             fields=FieldNames(
                 prompt=self._prompt_field + (f"[{row}]" if self._is_batch else ""),
                 images="image_data",
+                videos="video_data",
                 max_tokens=f"{prefix}max_new_tokens",
                 min_tokens=f"{prefix}min_new_tokens",
                 sampling_prefix=prefix,
@@ -186,6 +196,7 @@ class Generate:
             ),
             prompt=prompt,
             images=images,
+            videos=videos,
             processing=self._processing[row],
             adapter=self._adapters[row] or None,
             constraint=params.constraint(prefix),
@@ -223,7 +234,9 @@ class Generate:
             meta |= await self._logprobs(generation, self._starts[row])
         result = {"text": text, "output_ids": ids, "meta_info": meta}
         if self._body.return_prompt_token_ids and meta["finish_reason"]:
-            result["prompt_token_ids"] = self._prompts.visible_ids(generation.prompt)
+            result["prompt_token_ids"] = self._prompts.visible_ids(
+                generation.prompt, generation.order.request.images
+            )
         return result
 
     async def _logprobs(self, generation: Generation, start: int) -> dict[str, Any]:
@@ -265,15 +278,19 @@ def _refuse_long_lists(data: dict[str, Any], settings: Settings) -> None:
     if lists.get("input_ids") and not isinstance(lists["input_ids"][0], list):
         del lists["input_ids"]
     is_batch = "text" in lists or "input_ids" in lists
-    images = lists.get("image_data", []) if is_batch else [lists.pop("image_data", None)]
+    media = {
+        kind: lists.get(f"{kind}_data", []) if is_batch else [lists.pop(f"{kind}_data", None)]
+        for kind in ("image", "video")
+    }
     for name, rows in lists.items():
         if len(rows) > settings.max_batch_size:
             raise OverLimit(name, f"{len(rows)} entries", settings, "max_batch_size")
-    for row in images:
-        if isinstance(row, list):
+    for kind, rows in media.items():
+        option = f"max_{kind}s_per_request"
+        for row in (row for row in rows if isinstance(row, list)):
             count = sum(len(item) if isinstance(item, list) else 1 for item in row)
-            if count > max(settings.max_images_per_request, 1):  # [null] is no image
-                raise OverLimit("image_data", f"{count} images", settings, "max_images_per_request")
+            if count > max(getattr(settings, option), 1):  # [null] is none
+                raise OverLimit(f"{kind}_data", f"{count} {kind}s", settings, option)
 
 
 def _refuse_unsupported(data: dict[str, Any]) -> None:
@@ -298,13 +315,17 @@ def _prompts(body: GenerateRequest) -> tuple[str, list[Any], bool]:
     return field, [value], False
 
 
-def _image_inputs(field: str, item: Any) -> list[ImageInput]:
+def _flatten(field: str, item: Any, read: Callable[[str, Any], T]) -> list[T]:
     if isinstance(item, list):
-        nested = (_image_inputs(f"{field}[{index}]", each) for index, each in enumerate(item))
-        return [image for images in nested for image in images]
+        nested = (_flatten(f"{field}[{index}]", each, read) for index, each in enumerate(item))
+        return [one for several in nested for one in several]
+    return [] if item is None else [read(field, item)]
+
+
+def _image_input(field: str, item: str | ImageObject) -> ImageInput:
     if isinstance(item, ImageObject):
-        return [ImageInput(field, item.url, detail_of(item.detail))]
-    return [] if item is None else [ImageInput(field, item)]
+        return ImageInput(field, item.url, detail_of(item.detail))
+    return ImageInput(field, item)
 
 
 def _finish_reason(generation: Generation) -> dict[str, Any] | None:

@@ -71,13 +71,15 @@ def _read_prompt(data: dict[str, Any]) -> tuple[Draft, TokenizeRequest]:
     else:
         refuse_unsupported(data, ["tools"])
     tools = body.toolbox()
-    prompt, images = body.chat(body.messages, tools) if body.messages else (body.prompt or "", [])
+    raw = body.prompt or ""
+    prompt, images, videos = body.chat(body.messages, tools) if body.messages else (raw, [], [])
     field = "messages" if body.messages else "prompt"
     draft = Draft(
         name=f"tokenize-{uuid.uuid4().hex}",
         fields=FieldNames(field, field, "", ""),
         prompt=prompt,
         images=images,
+        videos=videos,
         processing=body.mm_processor_kwargs,
         add_special_tokens=body.add_special_tokens or bool(body.messages),
         sampling=SamplingFields(),
@@ -94,7 +96,7 @@ async def _tokenize(service: Service, asked: tuple[Draft, TokenizeRequest], leas
     context = checkpoint.spec.context_length
     reply = {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": names}
     if body.return_image_regions:
-        reply["images"] = [_describe(service, layout) for layout in layouts]
+        reply["images"] = [_describe(service, layout) for layout in layouts if not layout.clip]
     return reply
 
 

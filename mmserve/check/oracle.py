@@ -60,11 +60,14 @@ class Oracle:
         inputs = self.processor(text=text, images=[list(images)], **options)
         return inputs.to(device=self.device, dtype=self.dtype)
 
-    @torch.inference_mode()
     def logprobs_along(self, text: str, images: Sequence[Image], output_ids: list[int]) -> Tensor:
         """The whole distribution before each token of a given answer."""
+        return self.logprobs_after(self.inputs(text, images), output_ids)
+
+    @torch.inference_mode()
+    def logprobs_after(self, inputs: Any, output_ids: list[int]) -> Tensor:
         step = self._stepper()
-        rows = [step(**self.inputs(text, images), logits_to_keep=1)]
+        rows = [step(**inputs, logits_to_keep=1)]
         if len(output_ids) > 1:
             # With no pixels beside it, a generated image marker is a token like any other.
             rows.append(step(input_ids=torch.tensor([output_ids[:-1]], device=self.device)))

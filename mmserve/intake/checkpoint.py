@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from mmserve.errors import StartupError
 from mmserve.intake.named_templates import TEMPLATES
 from mmserve.intake.prompt import PromptBuilder
 from mmserve.intake.template import ChatTemplate, find_template, find_tool_template, name_template
@@ -16,6 +17,7 @@ from mmserve.models.hub import fetch, read_json
 from mmserve.models.spec import ModelSpec
 from mmserve.request import MAX_STOP_TOKENS
 from mmserve.settings import Settings
+from mmserve_vision.video.families import Video
 
 _SUGGESTED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -43,7 +45,7 @@ def read_checkpoint(settings: Settings) -> Checkpoint:
         fetch(settings.tokenizer_path) if settings.tokenizer_path else folder, marker
     )
     spare_rows = tuple(sorted(set(range(spec.decoder.vocab_size)) - tokenizer.ids))
-    spec = msgspec.structs.replace(spec, spare_rows=spare_rows)
+    spec = msgspec.structs.replace(spec, spare_rows=spare_rows, video=_spelt(spec.video, tokenizer))
     name = name_template(settings.chat_template, spec, folder, tokenizer)
     if name and not settings.chat_template:
         log.info("Chats take the template %s. --chat-template chooses another.", name)
@@ -52,6 +54,7 @@ def read_checkpoint(settings: Settings) -> Checkpoint:
         tokenizer,
         spec.vision.placeholder if spec.vision else None,
         find_tool_template(name or settings.chat_template, tokenizer),
+        spec.video.marker if spec.video else None,
     )
 
     generation = read_json(folder / "generation_config.json") or read_json(folder / "config.json")
@@ -67,3 +70,14 @@ def read_checkpoint(settings: Settings) -> Checkpoint:
         suggested_sampling={k: generation[k] for k in _SUGGESTED if generation.get(k) is not None},
         knows_tools=template.has_tools or settings.tool_call_parser != "auto",
     )
+
+
+def _spelt(video: Video | None, tokenizer: Tokenizer) -> Video | None:
+    """None unless its tokens are special ones, which a user cannot type."""
+    try:
+        for token in (video.marker, *video.wrapper) if video else ():
+            tokenizer.special_id(token)
+    except StartupError as error:
+        log.warning("Videos will be refused: %s", error)
+        return None
+    return video

@@ -1,11 +1,19 @@
-"""The pool of image decoders."""
+"""The pools of image decoders and of video decoders."""
 
+import asyncio
 import os
+
+import msgspec
 
 from mmserve.intake.decoder_process import Job, Result
 from mmserve.intake.pool import BadInput, Pool, Trade
-from mmserve.settings import Settings
-from mmserve_vision.layout import Size
+from mmserve.intake.video_process import VideoJob, VideoResult
+from mmserve.ipc.channel import Received
+from mmserve.settings import MIB, Settings
+from mmserve_vision.layout import Footage, Size
+
+# A video decoder's memory. A codec keeps up to 16 earlier frames, and each thread a few more.
+_BASE_BYTES, _VIDEO_BYTES_PER_PIXEL, _IMAGE_BYTES_PER_PIXEL = 1024 * MIB, 200, 24
 
 
 class DecoderPool(Pool):
@@ -21,6 +29,8 @@ class DecoderPool(Pool):
         cores = len(os.sched_getaffinity(0))
         super().__init__(trade, settings.image_decoders or min(max(2, cores), 16))
         self._job = Job(settings.max_image_pixels, settings.inject_fault)
+        self.videos = VideoPool(settings, cores)
+        self.videos.on_fault = lambda kind: self.on_fault(kind)
 
     async def decode(self, data: bytes, request: str) -> tuple[Size, int]:
         """The image's size, and the descriptor of its pixels."""
@@ -28,3 +38,54 @@ class DecoderPool(Pool):
         if result.refusal:
             raise BadInput(result.refusal)
         return result.size, descriptors[0]
+
+    async def close(self) -> None:
+        await asyncio.gather(super().close(), self.videos.close())
+
+
+class VideoPool(Pool):
+    """Apart, so that no image waits for a video. Its processes start with the first job."""
+
+    def __init__(self, settings: Settings, cores: int) -> None:
+        trade = Trade(
+            "mmserve.intake.video_process",
+            VideoResult,
+            "video decoder",
+            settings.video_timeout,
+            on_crash="the video crashed its decoder",
+            on_hang=f"decoding the video took over {settings.video_timeout:g} s (--video-timeout)",
+        )
+        super().__init__(trade, settings.video_decoders or min(max(2, cores // 4), 8))
+        self._settings, self._has_started = settings, False
+
+    def job(self, frame_lengths: tuple[int, ...]) -> VideoJob:
+        settings = self._settings
+        if frame_lengths:
+            pixels, memory = settings.max_image_pixels, _IMAGE_BYTES_PER_PIXEL
+        else:
+            pixels, memory = settings.max_video_pixels, _VIDEO_BYTES_PER_PIXEL
+        return VideoJob(pixels, memory * pixels + _BASE_BYTES, settings.inject_fault, frame_lengths)
+
+    async def probe(self, job: VideoJob, data: bytes, request: str) -> Footage:
+        result, _ = await self._do(job, data, request)
+        return result.footage
+
+    async def decode(self, job: VideoJob, data: bytes, request: str) -> tuple[Size, int]:
+        """As one tall image."""
+        assert job.clip
+        _, descriptors = await self._do(job, data, request)
+        return job.clip.strip, descriptors[0]
+
+    async def close(self) -> None:
+        self._has_started = True  # so that a late job does not start it
+        await super().close()
+
+    async def _do(self, job: VideoJob, data: bytes, request: str) -> Received:
+        if not self._has_started:
+            self._has_started = True
+            self.start()
+        job = msgspec.structs.replace(job, memory=job.memory + len(data))
+        result, descriptors = await self.ask(lambda _: (job, data), request)
+        if result.refusal:
+            raise BadInput(result.refusal)
+        return result, descriptors

@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from hashlib import sha256
 from typing import TypeVar
@@ -16,17 +16,18 @@ from mmserve.intake.fetcher import Fetcher
 from mmserve.intake.grammars import Grammar, Grammars, Match
 from mmserve.intake.local_files import LocalFiles
 from mmserve.intake.media import MediaReader
+from mmserve.intake.parallel import in_parallel
 from mmserve.intake.pictures import Picture, Pictures
 from mmserve.intake.pool import BadInput
 from mmserve.intake.prompt import Prompt, PromptBuilder, is_longer, out_of_range
 from mmserve.intake.quota import Lease
+from mmserve.intake.videos import Videos
 from mmserve.models.spec import ModelSpec
 from mmserve.request import Image, Request, Sampling
 from mmserve.settings import Settings
 from mmserve_vision.layout import Layout
 
 _INLINE_PROMPT = 2048  # up to here, the work is quicker than handing it to a thread and back
-_PARALLEL = 8  # for one call, so that a large one cannot fill the threads' queue
 _TOKEN_BYTES = 24
 _LOGPROB_BYTES = 160
 _BIAS_BYTES = 100
@@ -49,6 +50,7 @@ class Door:
         self._prompts, self._pictures, self._adapters = prompts, pictures, adapters
         self._fetcher, self._local_files = Fetcher(settings), LocalFiles(settings)
         self._grammars = grammars
+        self._videos = Videos(settings, spec.video, pictures) if spec.video else None
         self._seeds = random.Random(settings.random_seed)
 
     async def admit(self, drafts: list[Draft], lease: Lease, cache_tokens: int) -> list[Order]:
@@ -63,9 +65,7 @@ class Door:
         seeds = [self._seeds.getrandbits(64) if d.seed is None else d.seed for d in drafts]
         media = self._media(lease)
         admit = partial(self._admit, lease=lease, media=media, cache_tokens=cache_tokens)
-        orders = await _in_parallel(
-            partial(admit, d, s) for d, s in zip(drafts, seeds, strict=True)
-        )
+        orders = await in_parallel(partial(admit, d, s) for d, s in zip(drafts, seeds, strict=True))
         masks: dict[Grammar, bytes] = {}
         for draft, choices in zip(drafts, orders, strict=True):
             await self._constrain(draft, choices, masks, lease)
@@ -78,7 +78,9 @@ class Door:
             return await _run(len(text) <= _INLINE_PROMPT, encode), []
         self._check_limits(draft)
         prompt, loaded = await self._build(draft, b"", lease, self._media(lease))
-        return self._prompts.visible_ids(prompt.ids), [layout for _, layout in loaded]
+        layouts = [layout for _, layout in loaded]
+        images = map(partial(Image, b""), layouts, prompt.spans)
+        return self._prompts.visible_ids(prompt.ids, images), layouts
 
     async def _constrain(
         self, draft: Draft, orders: list[Order], masks: dict[Grammar, bytes], lease: Lease
@@ -152,9 +154,14 @@ class Door:
     ) -> tuple[Prompt, list[tuple[Picture, Layout]]]:
         is_short = not is_longer(draft.prompt, _INLINE_PROMPT)
         prepared = await _run(is_short, partial(self._prompts.prepare, draft))
-        loaded = await _in_parallel(
+        loaded = await in_parallel(
             partial(self._load, image, draft, salt, lease, media) for image in draft.images
         )
+        if draft.videos:
+            assert self._videos and self._prompts.videos
+            videos = await self._videos.load(draft, salt, lease, media)
+            merge = partial(self._prompts.videos.merge, prepared, loaded, videos)
+            prepared, loaded = await _run(is_short, merge)
         layouts = [layout for _, layout in loaded]
         prompt = await _run(is_short, partial(self._prompts.build, draft, prepared, layouts))
         return prompt, loaded
@@ -172,6 +179,11 @@ class Door:
                 raise OverLimit(field, f"{count} {unit}", settings, option)
 
         check(draft.fields.images, len(draft.images), "images", "max_images_per_request")
+        if draft.videos:
+            check(draft.fields.videos, len(draft.videos), "videos", "max_videos_per_request")
+            if not self._videos:
+                field = draft.videos[0].field
+                raise InvalidRequest(field, f"{settings.model_name} takes no videos")
         check(f"{prefix}n", draft.sampling.n, "choices", "max_choices")
         check(f"{prefix}stop", len(stops), "stop strings", "max_stop_strings")
         check(f"{prefix}stop", max(map(len, stops), default=0), "characters", "max_stop_length")
@@ -271,25 +283,3 @@ def _journal_bytes(request: Request, max_tokens: int) -> int:
 
 async def _run(inline: bool, work: Callable[[], T]) -> T:
     return work() if inline else await asyncio.to_thread(work)
-
-
-async def _in_parallel(jobs: Iterable[Callable[[], Awaitable[T]]]) -> list[T]:
-    """Runs a few at a time. The first failure cancels the rest."""
-    pending = list(enumerate(jobs))[::-1]
-    if len(pending) <= 1:
-        return [await job() for _, job in pending]
-    results: dict[int, T] = {}
-
-    async def work() -> None:
-        while pending:
-            index, job = pending.pop()
-            results[index] = await job()
-            await asyncio.sleep(0)  # inline jobs never yield by themselves
-
-    try:
-        async with asyncio.TaskGroup() as group:
-            for _ in range(min(len(pending), _PARALLEL)):
-                group.create_task(work())
-    except ExceptionGroup as failures:
-        raise failures.exceptions[0] from None
-    return [results[index] for index in range(len(results))]

@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from hashlib import sha256
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Self, TypeVar
 
 import msgspec
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from mmserve.errors import InvalidRequest
 from mmserve.intake.grammars import Grammar
 from mmserve.request import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, Request
 from mmserve_vision.layout import Detail, Sizing
+from mmserve_vision.video.base import Pace
 
 if TYPE_CHECKING:
     from mmserve.intake.adapters import Adapter
@@ -90,6 +92,7 @@ def detail_of(name: DetailName) -> Detail:
 
 
 Positive = Annotated[Count, Field(ge=1)]
+Rate = Annotated[float, Field(gt=0, le=1000)]
 
 
 class ProcessorOptions(Schema):
@@ -99,6 +102,25 @@ class ProcessorOptions(Schema):
 
     min_pixels: Positive | None = None
     max_pixels: Positive | None = None
+    fps: Rate | ListOf[Rate] | None = None
+    num_frames: Positive | None = None
+    do_sample_frames: bool | None = None
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.min_pixels and self.max_pixels and self.min_pixels > self.max_pixels:
+            raise ValueError(f"min_pixels is more than max_pixels, {self.max_pixels}")
+        if self.num_frames and (self.fps or self.do_sample_frames is False):
+            raise ValueError("num_frames goes with neither fps nor do_sample_frames false")
+        return self
+
+    def paces(self, videos: int) -> list[Pace]:
+        rates = self.fps if isinstance(self.fps, list) else [self.fps] * videos
+        if len(rates) != videos:
+            raise InvalidRequest(
+                "mm_processor_kwargs.fps", f"has {len(rates)} entries for {videos} video(s)"
+            )
+        return [Pace(fps, self.num_frames, self.do_sample_frames is False) for fps in rates]
 
     @property
     def sizing(self) -> Sizing | None:
@@ -111,6 +133,12 @@ class ImageInput(NamedTuple):
     """Where it stands in the body, which tells it from the call's other images."""
     source: str
     detail: Detail = "auto"
+
+
+class VideoInput(NamedTuple):
+    field: str
+    source: str | list[str]
+    """A file, or the images that are its frames."""
 
 
 class Constraint(NamedTuple):
@@ -131,7 +159,7 @@ class PastCall(NamedTuple):
 class Turn(NamedTuple):
     role: str
     parts: list[str | None]
-    """Text, or None for the next image."""
+    """Text, or None for the next image or video."""
     name: str | None = None
     calls: Sequence[PastCall] = ()
     call_id: str | None = None
@@ -149,6 +177,8 @@ class Chat(NamedTuple):
     """Further names and values for the template."""
     tools: Sequence[str] = ()
     """Each definition as JSON, in the form of OpenAI's chat."""
+    media: Sequence[str] = ()
+    """Whether each None in the turns is an `image`, as by default, or a `video`."""
 
     @property
     def uses_tools(self) -> bool:
@@ -164,6 +194,7 @@ class FieldNames(NamedTuple):
     min_tokens: str
     sampling_prefix: str = ""
     adapter: str = ""
+    videos: str = "messages"
 
 
 @dataclass(kw_only=True)
@@ -174,6 +205,7 @@ class Draft:
     prompt: str | list[int] | Chat
     add_special_tokens: bool = True
     images: list[ImageInput] = field(default_factory=list)
+    videos: list[VideoInput] = field(default_factory=list)
     processing: ProcessorOptions | None = None
     adapter: str | None = None
     constraint: Constraint | None = None

@@ -4,6 +4,7 @@ import asyncio
 import binascii
 import re
 from hashlib import sha256
+from typing import NamedTuple
 
 import pybase64
 
@@ -12,6 +13,8 @@ from mmserve.intake.draft import ImageInput
 from mmserve.intake.fetcher import Fetcher, Unfetchable
 from mmserve.intake.local_files import LocalFiles
 from mmserve.intake.quota import Lease
+from mmserve.intake.video_process import VideoJob
+from mmserve_vision.layout import Footage
 
 _INLINE_LENGTH = 1 << 19  # up to here, the work is quicker than handing it to a thread and back
 _DATA_URL = re.compile(r"\s{0,20}data:([^,]{0,200}),", re.IGNORECASE)
@@ -26,12 +29,24 @@ File = tuple[bytes, bytes]
 """A file's hash and its bytes."""
 
 
+class Film(NamedTuple):
+    """A video that has been read, and looked into."""
+
+    content_hash: bytes
+    data: bytes
+    job: VideoJob
+    footage: Footage
+
+
 class MediaReader:
     """Serves one call. An image that all rows of a batch share is read once, and so is a URL."""
 
     def __init__(self, decoders: int, fetcher: Fetcher, local: LocalFiles, lease: Lease) -> None:
         self.decoding = asyncio.Semaphore(max(1, decoders // 2))
         """Leaves half of the decoders to other calls."""
+        self.one_video = asyncio.Lock()
+        """Leaves all video decoders but one to other calls."""
+        self.films: dict[str, Film] = {}  # by field
         self._fetcher, self._local, self._lease = fetcher, local, lease
         self._files: dict[str, File] = {}  # by field, which is quick to hash
         self._one_thread = asyncio.Lock()

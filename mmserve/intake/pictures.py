@@ -3,11 +3,12 @@
 import asyncio
 import os
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from mmserve.intake.decoders import DecoderPool
+from mmserve.intake.video_process import VideoJob
 from mmserve.settings import MIB
 from mmserve_vision.layout import Size
 
@@ -20,6 +21,8 @@ _KNOWN_SIZES = 16384
 class Picture:
     content_hash: bytes
     data: bytes
+    video: VideoJob | None = None
+    """For a video: the frames that make up its pixels. Its hash covers them."""
     users: int = 0
     was_sent: bool = False
     decoding: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -34,8 +37,8 @@ class Pictures:
         self._pixel_bytes = 0
         self._closer = ThreadPoolExecutor(1)
 
-    def hold(self, content_hash: bytes, data: bytes) -> Picture:
-        picture = self._live.setdefault(content_hash, Picture(content_hash, data))
+    def hold(self, content_hash: bytes, data: bytes, video: VideoJob | None = None) -> Picture:
+        picture = self._live.setdefault(content_hash, Picture(content_hash, data, video))
         picture.users += 1
         return picture
 
@@ -50,7 +53,7 @@ class Pictures:
         async with picture.decoding:
             size = self._sizes.pop(picture.content_hash, None)
             if size is None:
-                size, descriptor = await self.decoders.decode(picture.data, request)
+                size, descriptor = await self._decode(picture, request)
                 self._keep_pixels(picture, size, descriptor)
             self._sizes[picture.content_hash] = size
         if len(self._sizes) > _KNOWN_SIZES:
@@ -64,11 +67,16 @@ class Pictures:
             if picture in self._pixels:
                 use(*self._pixels[picture])
                 return
-            size, descriptor = await self.decoders.decode(picture.data, request)
+            size, descriptor = await self._decode(picture, request)
             try:
                 use(size, descriptor)
             finally:
                 self._keep_pixels(picture, size, descriptor)
+
+    def _decode(self, picture: Picture, request: str) -> Awaitable[tuple[Size, int]]:
+        if picture.video:
+            return self.decoders.videos.decode(picture.video, picture.data, request)
+        return self.decoders.decode(picture.data, request)
 
     def _keep_pixels(self, picture: Picture, size: Size, descriptor: int) -> None:
         self._drop_pixels(picture)

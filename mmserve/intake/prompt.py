@@ -10,8 +10,9 @@ from mmserve.errors import InvalidRequest
 from mmserve.intake.draft import Chat, Draft
 from mmserve.intake.template import ChatTemplate
 from mmserve.intake.tokenizer import Tokenizer
+from mmserve.intake.video_markers import VideoMarkers
 from mmserve.models.spec import ModelSpec
-from mmserve.request import IMAGE_SLOT
+from mmserve.request import IMAGE_SLOT, Image
 from mmserve_vision.layout import Layout
 
 Spans = tuple[tuple[int, int], ...]
@@ -47,15 +48,21 @@ class PromptBuilder:
             self._placeholder_id = tokenizer.special_id(spec.vision.placeholder)
         if extra := sum(id >= self._vocab_size for id in tokenizer.ids - {tokenizer.marker_id}):
             log.warning("%d tokens have no embedding. Text that yields one is refused.", extra)
+        self.videos = None
+        if spec.vision and spec.video:
+            image = spec.vision.marker, self._marker_in_ids or 0
+            self.videos = VideoMarkers(spec.video, tokenizer, *image)
 
     def prepare(self, draft: Draft) -> str | list[int]:
-        """The prompt with one marker for each image."""
+        """The prompt with one marker for each image and video."""
         prompt, field = draft.prompt, draft.fields.prompt
         if not prompt:
             raise InvalidRequest(field, "must not be empty")
         self._refuse_hopeless(prompt, field)
         if isinstance(prompt, Chat):
             prompt = self._template.render(prompt, field)
+        if self.videos:
+            self.videos.check(draft, prompt)
         if self._vision:
             if isinstance(prompt, str):
                 name, markers = self._vision.placeholder, prompt.count(self._vision.placeholder)
@@ -91,9 +98,12 @@ class PromptBuilder:
         ids = self._tokenizer.encode(text, draft.add_special_tokens)
         return self.visible_ids(self._with_slots(ids))
 
-    def visible_ids(self, ids: Iterable[int]) -> list[int]:
+    def visible_ids(self, ids: Iterable[int], images: Iterable[Image] = ()) -> list[int]:
         """As a processor writes them, with the marker's id wherever an image is."""
-        return [self._marker_in_ids or 0 if id == IMAGE_SLOT else id for id in ids]
+        visible = [self._marker_in_ids or 0 if id == IMAGE_SLOT else id for id in ids]
+        if self.videos:
+            self.videos.show(visible, images)
+        return visible
 
     def _with_slots(self, ids: list[int]) -> Iterator[int]:
         return (IMAGE_SLOT if id == self._tokenizer.marker_id else id for id in ids)

@@ -2,7 +2,8 @@
 
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Any
 
@@ -90,9 +91,10 @@ class ChatTemplate:
         tokenizer: Tokenizer,
         marker: str | None,
         tool_source: str | None = None,
+        video_marker: str | None = None,
     ) -> None:
         self._source, self._tool_source = source, tool_source
-        self._tokenizer, self._marker = tokenizer, marker
+        self._tokenizer, self._markers = tokenizer, {"image": marker, "video": video_marker}
         parameters = inspect.signature(tokenizer.original.apply_chat_template).parameters
         self._reserved = {"messages", "conversations", *parameters}
         # Each ability is tried as if the template had it.
@@ -143,9 +145,10 @@ class ChatTemplate:
         elif uses_tools:
             messages, tools = hermes.without_tools(messages, tools, self._takes_system), []
         variables = {name: escape(v) if isinstance(v, str) else v for name, v in chat.variables}
+        kinds = chain(chat.media, repeat("image"))
         return str(
             tokenizer.original.apply_chat_template(
-                [m | {"content": self._content(m, is_native)} for m in messages],
+                [m | {"content": self._content(m, is_native, kinds)} for m in messages],
                 tools=tools or None,
                 chat_template=source,
                 add_generation_prompt=chat.add_generation_prompt,
@@ -155,15 +158,15 @@ class ChatTemplate:
             )
         )
 
-    def _content(self, message: hermes.Message, beside_tools: bool) -> Any:
+    def _content(self, message: hermes.Message, beside_tools: bool, kinds: Iterator[str]) -> Any:
         parts: hermes.Parts = message["content"]
         if message["role"] == "system" and not self._takes_system_parts and None not in parts:
             parts = ["\n".join(filter(None, parts))]  # Gemma's would drop all but the first
         if not self._takes_parts:
-            return "\n".join(self._marker or "" if part is None else part for part in parts)
+            return "\n".join(self._markers[next(kinds)] or "" if p is None else p for p in parts)
         if beside_tools and None not in parts:  # where even such templates expect a string
             return "".join(filter(None, parts))
-        return [{"type": "image"} if p is None else {"type": "text", "text": p} for p in parts]
+        return [{"type": next(kinds)} if p is None else {"type": "text", "text": p} for p in parts]
 
 
 def _message(turn: Turn, escape: Escape) -> hermes.Message:

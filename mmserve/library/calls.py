@@ -3,7 +3,7 @@
 import asyncio
 import json
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, cast
 
 from mmserve.api.body import validate
@@ -23,14 +23,17 @@ from mmserve.intake.draft import (
     ImageInput,
     ListOf,
     Schema,
+    VideoInput,
     detail_of,
 )
 from mmserve.library.answers import Answer, FinishReason, OnText
-from mmserve.library.images import ImageObject, image_url
+from mmserve.library.images import ImageObject, image_url, video_urls
 from mmserve.service import Service
 from mmserve.settings import Settings
 
 Prepare = Callable[[Service, Any, dict[str, Any]], Draft]
+
+_MEDIA = {"images", "videos"}
 
 
 class _Options(CoreOptions, GrammarFields):
@@ -49,7 +52,7 @@ async def answer(
     """Cancelling it aborts the request."""
     with service.lease() as lease:
         drafts = [await asyncio.to_thread(prepare, service, prompt, options)]
-        lease.take(size=sum(len(image.source) for image in drafts[0].images))
+        lease.take(size=sum(map(len, _sources(drafts[0]))))
         call = await service.submit(drafts, lease)
         drafts.clear()  # they hold the images as base64
         cursor = Cursor()
@@ -71,12 +74,13 @@ async def answer(
 
 
 def prepare_generate(service: Service, prompt: Any, given: dict[str, Any]) -> Draft:
-    options, images = _read_options(given, service.settings)
+    options, images, videos = _read_options(given, service.settings)
     return options.core_draft(
         name=uuid.uuid4().hex,
         fields=_field_names("prompt"),
         prompt=validate(_Prompt, {"prompt": _plain(prompt, "prompt")}).prompt,
         images=images,
+        videos=videos,
         adapter=options.adapter,
         constraint=one_constraint(options.grammar_options()),
         max_tokens=options.max_tokens,
@@ -87,21 +91,24 @@ def prepare_generate(service: Service, prompt: Any, given: dict[str, Any]) -> Dr
 def prepare_chat(service: Service, messages: Any, given: dict[str, Any]) -> Draft:
     tools = {key: _plain(given[key], key) for key in ChatTools.model_fields if key in given}
     others = {key: value for key, value in given.items() if key not in tools}
-    options, images = _read_options(others, service.settings)
+    options, images, videos = _read_options(others, service.settings)
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
     if not isinstance(messages, list | tuple) or not all(isinstance(m, dict) for m in messages):
         raise InvalidRequest("messages", "should be a string, or a list of dictionaries")
     last_user = max((at for at, m in enumerate(messages) if m.get("role") == "user"), default=None)
-    if images and last_user is None:
-        raise InvalidRequest("images", "there is no user message to put them in")
+    if (images or videos) and last_user is None:
+        raise InvalidRequest(
+            "images" if images else "videos", "there is no user message to put them in"
+        )
 
-    # The chat route reads the messages, with a stand-in for each image that we have read.
-    held: dict[str, ImageInput] = {}
+    # The chat route reads the messages, with a stand-in for each file that we have read.
+    held: dict[str, Any] = {}
 
-    def stand_in(image: ImageInput) -> dict[str, Any]:
-        held[key := uuid.uuid4().hex] = image
-        return {"type": "image_url", "image_url": {"url": key}}
+    def stand_in(media: ImageInput | VideoInput) -> dict[str, Any]:
+        held[key := uuid.uuid4().hex] = media
+        kind = "image_url" if isinstance(media, ImageInput) else "video_url"
+        return {"type": kind, kind: {"url": key}}
 
     def read_part(part: Any, field: str) -> Any:
         if isinstance(part, ImageObject):
@@ -110,7 +117,8 @@ def prepare_chat(service: Service, messages: Any, given: dict[str, Any]) -> Draf
 
     turns = []
     for at, message in enumerate(messages):
-        content, first = message.get("content"), images if at == last_user else []
+        content = message.get("content")
+        first: list[ImageInput | VideoInput] = [*images, *videos] if at == last_user else []
         if isinstance(content, ImageObject) or (first and isinstance(content, str)):
             content = [content]
         if isinstance(content, list | tuple):
@@ -120,18 +128,36 @@ def prepare_chat(service: Service, messages: Any, given: dict[str, Any]) -> Draf
     fields = options.model_dump(exclude_unset=True, exclude={"adapter", "detail"}) | tools
     (draft,) = ChatCompletion(service, fields | {"messages": _plain(turns, "messages")}).drafts
     draft.images = [held.get(image.source, image) for image in draft.images]
+    draft.videos = [held.get(v.source, v) if isinstance(v.source, str) else v for v in draft.videos]
     draft.fields, draft.adapter = _field_names("messages"), options.adapter
     return draft
 
 
-def _read_options(given: dict[str, Any], settings: Settings) -> tuple[_Options, list[ImageInput]]:
-    if unknown := given.keys() - (_Options.model_fields.keys() - {"n"}) - {"images"}:
+def _read_options(
+    given: dict[str, Any], settings: Settings
+) -> tuple[_Options, list[ImageInput], list[VideoInput]]:
+    if unknown := given.keys() - (_Options.model_fields.keys() - {"n"}) - _MEDIA:
         raise InvalidRequest(min(unknown), "is not an option of this call")
-    options = validate(_Options, {k: _plain(v, k) for k, v in given.items() if k != "images"})
-    images = given.get("images")
-    if not isinstance(images, list | tuple):
-        images = [] if images is None else [images]
-    return options, [_image(x, f"images[{at}]", options, settings) for at, x in enumerate(images)]
+    options = validate(_Options, {k: _plain(v, k) for k, v in given.items() if k not in _MEDIA})
+    images = [_image(each, at, options, settings) for at, each in _listed(given, "images")]
+    videos = [
+        VideoInput(at, video_urls(each, at, settings)) for at, each in _listed(given, "videos")
+    ]
+    return options, images, videos
+
+
+def _listed(given: dict[str, Any], name: str) -> list[tuple[str, object]]:
+    """Each with its field. One may stand for a list of one."""
+    items = given.get(name)
+    if not isinstance(items, list | tuple):
+        items = [] if items is None else [items]
+    return [(f"{name}[{at}]", item) for at, item in enumerate(items)]
+
+
+def _sources(draft: Draft) -> Iterator[str]:
+    yield from (image.source for image in draft.images)
+    for _, source in draft.videos:
+        yield from [source] if isinstance(source, str) else source
 
 
 def _image(image: object, field: str, options: _Options, settings: Settings) -> ImageInput:
@@ -139,7 +165,9 @@ def _image(image: object, field: str, options: _Options, settings: Settings) -> 
 
 
 def _field_names(prompt: str) -> FieldNames:
-    return FieldNames(prompt, "images", "max_tokens", "min_tokens", adapter="adapter")
+    return FieldNames(
+        prompt, "images", "max_tokens", "min_tokens", adapter="adapter", videos="videos"
+    )
 
 
 def _plain(value: Any, field: str) -> Any:

@@ -28,7 +28,7 @@ class Engine:
     It takes the server's options as keywords, and returns once the model is ready. Any number of
     threads and event loops may call it at once, and their requests are batched together.
 
-    Every call takes `images` (paths, files' bytes or PIL images), `detail`, `adapter`,
+    Every call takes `images` (paths, files' bytes or PIL images), `videos`, `detail`, `adapter`,
     `max_tokens`, `temperature` and the other sampling options, and raises a `RequestError`.
     """
 

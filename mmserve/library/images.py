@@ -1,4 +1,4 @@
-"""From the images that Python code holds to what the door takes."""
+"""From the images and videos that Python code holds to what the door takes."""
 
 import io
 import os
@@ -41,6 +41,17 @@ def image_url(image: object, field: str, settings: Settings) -> str:
     if len(content) > settings.max_body_bytes:
         raise OverLimit(field, f"{len(content)} bytes or more", settings, "max_body_bytes")
     return "data:;base64," + pybase64.b64encode_as_string(content)
+
+
+def video_urls(video: object, field: str, settings: Settings) -> str | list[str]:
+    """Of its file, or of each of its frames."""
+    if isinstance(video, str | os.PathLike | bytes | bytearray | memoryview):
+        return image_url(video, field, settings)
+    if not isinstance(video, list | tuple) or not video:
+        raise InvalidRequest(field, "should be a path, a file's bytes or a list of its frames")
+    if len(video) > settings.max_video_frames:
+        raise OverLimit(field, f"{len(video)} frames", settings, "max_video_frames")
+    return [image_url(frame, f"{field}[{at}]", settings) for at, frame in enumerate(video)]
 
 
 def _read(path: Path, field: str, most: int) -> bytes:

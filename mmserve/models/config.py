@@ -14,6 +14,7 @@ from mmserve.models import original_llava
 from mmserve.models.hub import fetch_weights, read_json
 from mmserve.models.quantization.config import find_modules, read_quantization
 from mmserve.models.spec import DecoderSpec, ModelSpec, Rope
+from mmserve.models.video import with_video
 from mmserve.settings import Settings
 from mmserve_vision import families
 from mmserve_vision.families.settings import Json
@@ -43,6 +44,9 @@ def read_spec(settings: Settings, folder: Path) -> ModelSpec:
     dtype = config.dtype or text.dtype
     quantization = read_quantization(saved, folder, settings.quantization)
     context_length = _context_length(text, settings.context_length)
+    video = None
+    if vision:
+        vision, video = with_video(vision, config.to_dict(), folder, settings, context_length)
     files = () if settings.load_format == "dummy" else fetch_weights(settings.model_path, folder)
     names_tower = bool(files) and original_llava.is_original(saved)
     return ModelSpec(
@@ -50,6 +54,7 @@ def read_spec(settings: Settings, folder: Path) -> ModelSpec:
         architectures=tuple(config.architectures or ()),
         decoder=decoder,
         vision=vision,
+        video=video,
         context_length=context_length,
         saved_dtype=dtype and str(dtype).removeprefix("torch."),
         weight_files=files,

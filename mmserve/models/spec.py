@@ -6,6 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from mmserve_vision.families import Family
+from mmserve_vision.video.families import Video
 
 DECODER_PREFIX = re.compile(r"^(model\.|language_model\.|text_model\.)+")
 """What checkpoints put before the names of the decoder's tensors."""
@@ -82,6 +83,7 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     architectures: tuple[str, ...]
     decoder: DecoderSpec
     vision: Family | None
+    video: Video | None = None
     context_length: int
     saved_dtype: str | None
     weight_files: tuple[str, ...]

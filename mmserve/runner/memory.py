@@ -67,7 +67,10 @@ def plan_memory(
     feature_tiles = max(settings.image_cache_tiles, vision.max_tiles) if vision else 0
     most_tokens = step_tokens + spec.two_way_rows
     tower_tiles = _tower_tiles(spec) if on_gpu else 1
-    staging = max(_STAGING_BYTES, 3 * settings.max_image_pixels) if vision else 0
+    staging = 0
+    if vision:
+        largest = 3 * settings.max_image_pixels, vision.most_staged_bytes(dtype.itemsize)
+        staging = max(_STAGING_BYTES, *largest)
 
     workers = 1 if settings.no_standby else 2
     graphs = on_gpu and not settings.disable_cuda_graph
@@ -209,6 +212,6 @@ def _explain_shortfall(table: dict[str, int], budget: int, seats: int) -> str:
         f"{who} needs {sum(table.values()) / 2**30:.2f} GiB before any KV cache ({parts}), "
         f"but may use only {budget / 2**30:.2f} GiB. Raise --mem-fraction-static or free the "
         "memory that other processes hold; or lower --chunked-prefill-size, "
-        "--max-running-requests, --image-cache-tiles, --max-pixels or --max-loras-per-batch; "
-        "or pass --no-standby"
+        "--max-running-requests, --image-cache-tiles, --max-pixels, --max-video-tokens or "
+        "--max-loras-per-batch; or pass --no-standby"
     )

@@ -87,9 +87,10 @@ class WholeEncoder:
                 image.pixels.paused = {layers.start: state, layers.stop: after.clone()}
 
     def _embed(self, picture: Picture, layout: Layout) -> Tensor:
-        size = layout.views[0].resizes[-1]
-        pixels = resize(picture.data.to(self._device), size, self._family.resample)
-        return self._tower.embed(pixels[None], self._family.grid(layout))
+        size, pixels = layout.views[0].resizes[-1], picture.data.to(self._device)
+        if not layout.clip:
+            pixels = resize(pixels, size, self._family.resample)
+        return self._tower.embed(pixels.unflatten(0, (-1, size[1])), self._family.grid(layout))
 
     def _places(self, images: list[Features]) -> Tensor:
         rows = np.concatenate([self._rows(each) for each in images])

@@ -33,14 +33,17 @@ CHAT_TEMPLATE = (
     "{% for message in messages %}{{ '<|im_start|>' + message['role'] + '\n' }}"
     "{% if message['content'] is string %}{{ message['content'] }}"
     "{% else %}{% for part in message['content'] %}"
-    "{% if part['type'] == 'text' %}{{ part['text'] }}{% else %}{{ '<image>\n' }}{% endif %}"
+    "{% if part['type'] == 'text' %}{{ part['text'] }}"
+    "{% elif part['type'] == 'video' %}{{ '<video>\n' }}{% else %}{{ '<image>\n' }}{% endif %}"
     "{% endfor %}{% endif %}{{ '<|im_end|>\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}"
 )
 
 
 def spelt(text: str, model_type: str) -> str:
-    """The text with each <image> as this model writes it."""
+    """The text with each <image> and <video> as this model writes it."""
+    if model_type in _PLACEHOLDERS:
+        text = text.replace("<video>", "<|vision_start|><|video_pad|><|vision_end|>")
     return text.replace("<image>", _PLACEHOLDERS.get(model_type, "<image>"))
 
 

@@ -186,6 +186,11 @@ def test_a_bad_option_is_named(options):
         Engine("unused", **options)
 
 
+def test_a_model_without_video_refuses_it(engine):
+    with pytest.raises(InvalidRequest, match=r"videos\[0\]: .* takes no videos"):
+        engine.chat("Hi", videos=[[HOUSE]])
+
+
 def test_a_poisonous_call_fails_alone(engine):
     expected = engine.generate("Hi", **SHORT).token_ids
     with ThreadPoolExecutor(5) as pool:

@@ -28,16 +28,21 @@ def ask(server, cases, tokens=8, **fields):
     )
 
 
+def assert_is_greedy(answer, oracle, inputs):
+    """It is if each of its tokens is the best after those before it."""
+    ids, meta = answer["output_ids"], answer["meta_info"]
+    assert meta["prompt_tokens"] == inputs["input_ids"].numel()
+    best = oracle.logprobs_after(inputs, ids)[:, : len(oracle.tokenizer)].max(1)
+    assert ids == best.indices.tolist()
+    logprobs = [logprob for logprob, _, _ in meta["output_token_logprobs"]]
+    assert logprobs == pytest.approx(best.values.tolist(), abs=TOLERANCE)
+
+
 def assert_matches(server, oracle, *cases, tokens=8, **fields):
     """Returns each answer's meta_info."""
     answers = ask(server, cases, tokens, **fields)
     for case, answer in zip(cases, answers, strict=True):
-        ids, meta = answer["output_ids"], answer["meta_info"]
-        assert meta["prompt_tokens"] == oracle.inputs(*case)["input_ids"].numel()
-        # An answer is the greedy one if each of its tokens is the best after those before it.
-        best = oracle.logprobs_along(*case, ids)[:, : len(oracle.tokenizer)].max(1)
-        assert len(ids) == tokens and ids == best.indices.tolist()
-        logprobs = [logprob for logprob, _, _ in meta["output_token_logprobs"]]
-        assert logprobs == pytest.approx(best.values.tolist(), abs=TOLERANCE)
+        assert len(answer["output_ids"]) == tokens
+        assert_is_greedy(answer, oracle, oracle.inputs(*case))
     server.assert_everything_came_back()
     return [answer["meta_info"] for answer in answers]

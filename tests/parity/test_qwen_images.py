@@ -3,7 +3,7 @@
 import pytest
 
 from tests.checkpoints import Oracle, picture, pillow_processor, spelt
-from tests.parity.comparing import DEVICE, TOLERANCE, Case, ask, assert_matches
+from tests.parity.comparing import DEVICE, Case, ask, assert_is_greedy, assert_matches
 from tests.servers import data_url, generate_body, serve
 
 SQUARE = 16 * 16
@@ -71,7 +71,7 @@ def test_every_route_with_images_takes_the_bounds(server):
         ({"size": {"longest_edge": 9}}, "mm_processor_kwargs.size: is not a known field"),
         ({"max_pixels": 0}, "mm_processor_kwargs.max_pixels: should be greater"),
         ({"max_pixels": MOST + 1}, f"the limit is {MOST} (--max-pixels)"),
-        ({"min_pixels": 2000, "max_pixels": 1000}, "more than max_pixels"),
+        ({"min_pixels": 2000, "max_pixels": 1000}, "mm_processor_kwargs: min_pixels is more"),
     ],
 )
 def test_bad_options_are_refused_by_name(server, options, cause):
@@ -89,9 +89,7 @@ def test_a_fault_in_the_tower_spares_the_images_that_are_paused_there(server, or
     assert failed["meta_info"]["finish_reason"]["status_code"] == 422
     assert cause in failed["meta_info"]["finish_reason"]["message"]
     assert server.info()["engine_restarts"] == restarts
+    oracle = oracle_within()
     for case, answer in ((first, before), (last, after)):
-        expected = oracle_within().generate(*case)
-        assert answer["output_ids"] == expected.output_ids
-        logprobs = [entry[0] for entry in answer["meta_info"]["output_token_logprobs"]]
-        assert logprobs == pytest.approx(expected.logprobs, abs=TOLERANCE)
+        assert_is_greedy(answer, oracle, oracle.inputs(*case))
     server.assert_everything_came_back()

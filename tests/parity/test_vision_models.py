@@ -31,6 +31,7 @@ def roomy(folder):
 def cramped(folder):
     """A step is smaller than an image, and the caches hold very little."""
     flags = ("--max-total-tokens=640", "--chunked-prefill-size=13", "--image-cache-tiles=1")
+    flags += ("--max-videos-per-request=0",)  # or the cache would have room for a video
     with serve(folder, "--dtype=float32", *flags, device=DEVICE) as server:
         yield server
 

@@ -53,7 +53,7 @@ _COMMON_MISTAKES = {
     rb"(?i).*<(!doctype html|html)": "this is an HTML page; send the image itself",
     rb"(?i).*<svg": "SVG is not supported; render it to PNG first",
     rb"%PDF": "PDF is not supported; render its pages to PNG first",
-    rb".{4}ftyp": "this looks like a video; send its frames as images",
+    rb".{4}ftyp": "this looks like a video; send it as one, or its frames as images",
 }
 
 _UPRIGHT = {  # by EXIF orientation

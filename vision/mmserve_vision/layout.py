@@ -19,6 +19,11 @@ class Sizing(Struct, frozen=True):
     min_pixels: int | None = None
     max_pixels: int | None = None
 
+    def within(self, least: int, most: int) -> tuple[int, int]:
+        """These bounds, with a model's own for those that are not given. Its own give way."""
+        most = self.max_pixels or max(most, self.min_pixels or 0)
+        return self.min_pixels or min(least, most), most
+
 
 class View(Struct, frozen=True, array_like=True):
     """The image after a chain of resizes, and the square tiles that are cut from it."""
@@ -48,12 +53,41 @@ class Resampling(Struct, frozen=True, array_like=True):
         return self.grids * self.size[0] * self.size[1]
 
 
+class Footage(NamedTuple):
+    """A video as it was sent."""
+
+    size: Size
+    frames: int
+    rate: float
+    """Frames a second."""
+
+
+class Clip(Struct, frozen=True, array_like=True):
+    """The frames that a model sees of a video. They arrive resized, as one tall image."""
+
+    frames: tuple[int, ...]
+    size: Size
+    resample: int
+    time_step: float = 0
+    """How far each group of frames advances the positions' time axis."""
+
+    @property
+    def strip(self) -> Size:
+        return self.size[0], self.size[1] * len(self.frames)
+
+
 class Layout(Struct, frozen=True, array_like=True):
     size: Size
     views: tuple[View, ...]
     pieces: tuple[str | int, ...]
     """What replaces the image's marker in a prompt: text, and runs of so many feature rows."""
     resampling: Resampling | None = None
+    clip: Clip | None = None
+    """Only a video has one."""
+
+    @property
+    def decoded_size(self) -> Size:
+        return self.clip.strip if self.clip else self.size
 
     @property
     def tiles(self) -> int:

@@ -11,6 +11,7 @@ from mmserve_vision.layout import Box, Detail, Layout, Size, Sizing, View, Work
 Activation = Literal["gelu", "gelu_tanh", "quick_gelu", "relu", "silu"]
 Colour = tuple[float, float, float]
 
+NO_SIZING = "min_pixels and max_pixels mean nothing to a model with fixed tiles"
 MAX_RESIZED_PIXELS = 2**25
 _MOST_PADDED = 8  # times that limit; it bounds the time, since padding is done in strips
 
@@ -84,11 +85,15 @@ class BaseFamily(Struct, frozen=True, tag_field="family"):
     def work(self, layout: Layout, itemsize: int) -> Work:
         raise NotImplementedError
 
+    def most_staged_bytes(self, itemsize: int) -> int:
+        """What a layout's work can hold beyond the pixels of a still image."""
+        return 0
+
     def _arrange(self, size: Size, detail: Detail) -> Layout:
         raise NotImplementedError
 
     def _resized(self, sizing: Sizing) -> Self:
-        raise ValueError("min_pixels and max_pixels mean nothing to a model with fixed tiles")
+        raise ValueError(NO_SIZING)
 
 
 def _check_resizes(size: Size, view: View) -> None:

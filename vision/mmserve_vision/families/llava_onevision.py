@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from mmserve_vision.families.llava_next import LlavaNext, read_anyres
 from mmserve_vision.families.settings import Json, read_image_processor, require
-from mmserve_vision.layout import Detail, Layout, Resampling, Rgb, Size
+from mmserve_vision.layout import NEWLINE, Detail, Layout, Resampling, Rgb, Size
 
 _TOLERATED_EXCESS = 1.1  # along a side
 _DEFAULT_PINPOINTS = tuple(product(range(384, 2305, 384), repeat=2))
@@ -23,15 +23,31 @@ class LlavaOnevision(LlavaNext, frozen=True, tag="llava_onevision"):
     background: Rgb
     shrunk_tiles: int
     """The joined features are shrunk to the rows of about so many tiles."""
+    video_frames: int = 0
+    """The most that a video can have."""
 
     @property
     def max_tiles(self) -> int:
-        return super().max_tiles + min(self.shrunk_tiles, super().max_tiles)
+        pooled = self.video_frames * math.ceil(self.encoder.grid / 2) ** 2
+        of_video = self.video_frames + math.ceil(pooled / self.rows_per_tile)
+        return max(of_video, super().max_tiles + min(self.shrunk_tiles, super().max_tiles))
+
+    def most_staged_bytes(self, itemsize: int) -> int:
+        return 2 * 3 * self.video_frames * self.tile_size**2
 
     def detail_among(self, images: int, wanted: Detail) -> Detail:
         return wanted if images == 1 else "low"
 
+    def feature_rows(self, layout: Layout) -> NDArray[np.int32]:
+        if not layout.clip:
+            return super().feature_rows(layout)
+        pooled = layout.tiles * self.rows_per_tile + np.arange(layout.tokens - 1, dtype=np.int32)
+        return np.append(pooled, np.int32(NEWLINE))
+
     def grids_to_resample(self, layout: Layout) -> NDArray[np.int32]:
+        if layout.clip:
+            rows = np.arange(layout.tiles * self.rows_per_tile, dtype=np.int32)
+            return rows.reshape(-1, self.encoder.grid, self.encoder.grid)
         return super()._joined(layout)[None]
 
     def _joined(self, layout: Layout) -> NDArray[np.int32]:

@@ -55,6 +55,8 @@ class Qwen(BaseFamily, frozen=True, tag="qwen"):
     encoder: QwenEncoder
     min_pixels: int
     max_pixels: int
+    video_rows: int = 0
+    """The most that a video can take."""
 
     @property
     def square_side(self) -> int:
@@ -68,7 +70,8 @@ class Qwen(BaseFamily, frozen=True, tag="qwen"):
     def max_rows(self) -> int:
         """Rounding both sides of a thin image up takes it a little past `max_pixels`."""
         squares = self.max_pixels / self.square_side**2
-        return math.ceil(squares + math.sqrt(squares) * (math.sqrt(_MAX_ASPECT) + 1) + 1)
+        excess = math.sqrt(squares) * (math.sqrt(_MAX_ASPECT) + 1) + 1
+        return max(math.ceil(squares + excess), self.video_rows)
 
     @property
     def max_tiles(self) -> int:
@@ -80,7 +83,8 @@ class Qwen(BaseFamily, frozen=True, tag="qwen"):
 
     def grid(self, layout: Layout) -> Grid:
         width, height = layout.views[0].resizes[-1]
-        return Grid(1, height // self.square_side, width // self.square_side)
+        frames = len(layout.clip.frames) // self.encoder.patch_frames if layout.clip else 1
+        return Grid(frames, height // self.square_side, width // self.square_side)
 
     def windows(self, grid: Grid) -> NDArray[np.int64]:
         """The window of each square in reading order. The tower sorts the squares by it."""
@@ -95,7 +99,12 @@ class Qwen(BaseFamily, frozen=True, tag="qwen"):
         return self.windows(self.grid(layout)).argsort(kind="stable").argsort().astype(np.int32)
 
     def positions(self, layout: Layout) -> list[NDArray[np.int32]]:
-        return [np.indices(self.grid(layout), dtype=np.int32).reshape(3, -1).T]
+        places = np.indices(self.grid(layout), dtype=np.int32).reshape(3, -1).T
+        if not layout.clip:
+            return [places]
+        # transformers rounds down in fp32. Where text parts the groups, each is a run of its own.
+        places[:, 0] = places[:, 0].astype(np.float32) * np.float32(layout.clip.time_step)
+        return np.split(places, sum(isinstance(piece, int) for piece in layout.pieces))
 
     def work(self, layout: Layout, itemsize: int) -> Work:
         shape, grid = self.encoder, self.grid(layout)
@@ -105,15 +114,15 @@ class Qwen(BaseFamily, frozen=True, tag="qwen"):
         keys = {False: patches // grid.frames, True: (shape.window * shape.merge) ** 2}
         stages = tuple(patches * (products + per_key * keys[each]) for each in shape.windowed)
         # A paused image keeps its hidden state from before the last step too, in case of a retry.
-        staged = 3 * math.prod(layout.size) + 2 * patches * shape.width * itemsize
+        staged = 3 * math.prod(layout.decoded_size) + 2 * patches * shape.width * itemsize
         return Work(math.ceil(layout.tokens / _SLOT_ROWS), stages, staged)
 
+    def most_staged_bytes(self, itemsize: int) -> int:
+        shape = self.encoder
+        pixels = 3 * shape.patch_frames * self.square_side**2 * self.video_rows
+        return pixels + 2 * self.max_rows * shape.merge**2 * shape.width * itemsize
+
     def _arrange(self, size: Size, detail: Detail) -> Layout:
-        if max(size) / min(size) > _MAX_ASPECT:
-            raise ValueError(
-                f"a {size[0]}x{size[1]} image is too long and thin: for this model, one side may "
-                f"be at most {_MAX_ASPECT} times the other"
-            )
         side, most = self.square_side, self.max_pixels
         if detail == "low":
             most = min(most, _SLOT_ROWS * side**2)
@@ -126,21 +135,23 @@ class Qwen(BaseFamily, frozen=True, tag="qwen"):
                 raise ValueError(
                     f"{name} is {pixels}, but the limit is {self.max_pixels} (--max-pixels)"
                 )
-        most = sizing.max_pixels or self.max_pixels
-        if sizing.min_pixels and sizing.min_pixels > most:
-            raise ValueError(f"min_pixels is {sizing.min_pixels}, more than max_pixels, {most}")
-        least = sizing.min_pixels or self.min_pixels
+        least, most = sizing.within(self.min_pixels, self.max_pixels)
         return structs.replace(self, min_pixels=least, max_pixels=most)
 
 
-def fit_squares(size: Size, side: int, min_pixels: int, max_pixels: int) -> Size:
+def fit_squares(size: Size, side: int, min_pixels: int, max_pixels: int, frames: int = 1) -> Size:
     """The columns and rows of squares that are nearest to the image, within the bounds."""
     width, height = size
+    if max(size) / min(size) > _MAX_ASPECT:
+        raise ValueError(
+            f"a {width}x{height} image is too long and thin: for this model, one side may "
+            f"be at most {_MAX_ASPECT} times the other"
+        )
     columns, rows = round(width / side), round(height / side)
-    if columns * rows * side**2 > max_pixels:
-        shrink = math.sqrt(height * width / max_pixels)
+    if frames * columns * rows * side**2 > max_pixels:
+        shrink = math.sqrt(frames * height * width / max_pixels)
         columns, rows = (max(1, math.floor(length / shrink / side)) for length in size)
-    elif columns * rows * side**2 < min_pixels:
-        grow = math.sqrt(min_pixels / (height * width))
+    elif frames * columns * rows * side**2 < min_pixels:
+        grow = math.sqrt(min_pixels / (frames * height * width))
         columns, rows = (math.ceil(length * grow / side) for length in size)
     return columns, rows

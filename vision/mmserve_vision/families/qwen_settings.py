@@ -40,7 +40,7 @@ class _VisionConfig(Struct):
     deepstack_visual_indexes: tuple[int, ...] = ()
 
 
-class _Patching(Struct):
+class Patching(Struct):
     patch_size: Count = 14
     temporal_patch_size: Count = 2
     merge_size: Count = 2
@@ -48,13 +48,16 @@ class _Patching(Struct):
     max_pixels: Pixels | None = None
     size: dict[str, Pixels | None] = {}
 
+    def bounds(self, least: int, most: int) -> tuple[int, int]:
+        """Takes the defaults of the processor's class."""
+        least = self.min_pixels or self.size.get("shortest_edge") or least
+        most = self.max_pixels or self.size.get("longest_edge") or most
+        require(least <= most, "min_pixels", least, f"max_pixels is {most}")
+        return least, most
 
-def read_qwen(config: Json, preprocessor: Json, processor: Json) -> Qwen:
-    # Here `size` holds areas, not sides.
-    images = read_image_processor({**preprocessor, "size": {}}, "Qwen2VL", "Qwen2_5_VL")
-    patching = parse(preprocessor, _Patching, "the image processor")
-    text = config["text_config"]
-    encoder = _read_encoder(config["model_type"], config["vision_config"], text["hidden_size"])
+
+def read_patching(saved: Json, encoder: QwenEncoder, source: str) -> Patching:
+    patching = parse(saved, Patching, source)
     for name, expected in (
         ("patch_size", encoder.patch_size),
         ("temporal_patch_size", encoder.patch_frames),
@@ -62,6 +65,15 @@ def read_qwen(config: Json, preprocessor: Json, processor: Json) -> Qwen:
     ):
         value = getattr(patching, name)
         require(value == expected, name, value, f"the tower's is {expected}")
+    return patching
+
+
+def read_qwen(config: Json, preprocessor: Json, processor: Json) -> Qwen:
+    # Here `size` holds areas, not sides.
+    images = read_image_processor({**preprocessor, "size": {}}, "Qwen2VL", "Qwen2_5_VL")
+    text = config["text_config"]
+    encoder = _read_encoder(config["model_type"], config["vision_config"], text["hidden_size"])
+    patching = read_patching(preprocessor, encoder, "the image processor")
     taps = encoder.deep_taps
     require(
         len(taps) < text["num_hidden_layers"],
@@ -69,9 +81,7 @@ def read_qwen(config: Json, preprocessor: Json, processor: Json) -> Qwen:
         taps,
         "the decoder must have more layers than that",
     )
-    least = patching.min_pixels or patching.size.get("shortest_edge") or 56 * 56
-    most = patching.max_pixels or patching.size.get("longest_edge") or 28 * 28 * 1280
-    require(least <= most, "min_pixels", least, f"max_pixels is {most}")
+    least, most = patching.bounds(56 * 56, 28 * 28 * 1280)
     return Qwen(
         marker="<|image_pad|>",
         marker_id=config["image_token_id"],

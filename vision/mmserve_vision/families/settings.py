@@ -23,12 +23,12 @@ _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
 }
 
-_CLIP_COLOURS = {
+CLIP_COLOURS = {
     "image_mean": (0.48145466, 0.4578275, 0.40821073),
     "image_std": (0.26862954, 0.26130258, 0.27577711),
 }
 _CLIP = {
-    **_CLIP_COLOURS,
+    **CLIP_COLOURS,
     "size": {"shortest_edge": 224},
     "do_center_crop": True,
     "crop_size": 224,
@@ -38,13 +38,13 @@ _CLASS_DEFAULTS: dict[str, Json] = {
     "CLIP": _CLIP,
     "Llava": _CLIP,
     "LlavaNext": _CLIP,
-    "LlavaOnevision": {**_CLIP_COLOURS, "size": {"height": 384, "width": 384}},
+    "LlavaOnevision": {**CLIP_COLOURS, "size": {"height": 384, "width": 384}},
     "Siglip": {"size": {"height": 224, "width": 224}},
     "Gemma3": {"size": 224, "default_to_square": True, "resample": 2},
     "Idefics3": _IDEFICS3,
     "SmolVLM": _IDEFICS3,
-    "Qwen2VL": _CLIP_COLOURS,
-    "Qwen2_5_VL": _CLIP_COLOURS,
+    "Qwen2VL": CLIP_COLOURS,
+    "Qwen2_5_VL": CLIP_COLOURS,
 }
 
 

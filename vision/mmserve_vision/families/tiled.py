@@ -56,7 +56,7 @@ class TiledFamily(BaseFamily, frozen=True):
         return tile_regions(layout, self.tile_size)
 
     def work(self, layout: Layout, itemsize: int) -> Work:
-        tiles, (width, height) = layout.tiles, layout.size
+        tiles, (width, height) = layout.tiles, layout.decoded_size
         staged = 3 * (width * height + tiles * self.tile_size**2)
         slots, stages = tiles, (self.tile_flops,) * tiles
         if resampling := layout.resampling:

@@ -1,0 +1,46 @@
+"""Videos to test with."""
+
+import base64
+import io
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from tests.checkpoints import picture
+from tests.servers import data_url
+
+
+def frames_of(width, height, count, seed=0):
+    """A picture that slides, so that no two frames are alike."""
+    pixels = np.asarray(picture(width, height, seed))
+    return np.stack([np.roll(pixels, (number, 3 * number), (0, 1)) for number in range(count)])
+
+
+def frame_urls(frames):
+    return [data_url(Image.fromarray(frame)) for frame in frames]
+
+
+def encode(frames, rate=10, container="mp4", codec="libx264", prepare=None, **options):
+    """Skips the test without PyAV."""
+    av, file = pytest.importorskip("av"), io.BytesIO()
+    with av.open(file, "w", container, container_options=options) as output:
+        stream = output.add_stream(codec, rate)
+        stream.height, stream.width = frames[0].shape[:2]
+        stream.pix_fmt = {"mjpeg": "yuvj420p", "png": "rgb24"}.get(codec, "yuv420p")
+        if prepare:
+            prepare(stream)
+        for frame in frames:
+            output.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
+        output.mux(stream.encode())
+    return file.getvalue()
+
+
+def decode(data):
+    """Every frame, as transformers' own loader reads them with PyAV."""
+    with pytest.importorskip("av").open(io.BytesIO(data)) as container:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+
+
+def file_url(data):
+    return "data:video/mp4;base64," + base64.b64encode(data).decode()
