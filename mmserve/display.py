@@ -49,7 +49,7 @@ class Display:
     ) -> None:
         self._is_ready = True
         self._stop_bars()
-        self._console.print(_memory_table(plan))
+        self._console.print(_memory_table(plan, settings.seats))
         url = local_url(host, port)
         question = {"role": "user", "content": "What is the capital of France?"}
         body = json.dumps({"messages": [question], "max_tokens": 32})
@@ -85,9 +85,10 @@ def _command() -> list[str]:
     return ["mmserve" if shutil.which("mmserve") == str(script) else str(script)]
 
 
-def _memory_table(plan: MemoryPlan) -> Table:
+def _memory_table(plan: MemoryPlan, seats: int) -> Table:
+    whose = f" of each of {seats} workers" if seats > 1 else ""
     table = Table(
-        title=f"Memory plan: {plan.device_name}, {plan.dtype}",
+        title=f"Memory plan{whose}: {plan.device_name}, {plan.dtype}",
         caption=f"{plan.pages * PAGE_SIZE:,} tokens of KV; {plan.step_tokens:,} a step",
         min_width=48,
     )

@@ -85,6 +85,12 @@ class Settings(Struct, frozen=True, kw_only=True):
     ] = False
 
     # Several GPUs
+    tp_size: Annotated[
+        int,
+        _flag(
+            "GPUs that each hold a part of the model", "--tp", "--tensor-parallel-size", ge=1, le=16
+        ),
+    ] = 1
     dp_size: Annotated[
         int, _flag("replicas of the model", "--dp", "--data-parallel-size", ge=1, le=64)
     ] = 1
@@ -172,4 +178,4 @@ class Settings(Struct, frozen=True, kw_only=True):
     @property
     def seats(self) -> int:
         """The workers that serve at once, each of which needs a device or a share of one."""
-        return self.dp_size
+        return self.dp_size * self.tp_size

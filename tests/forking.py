@@ -25,6 +25,7 @@ _IMPORTS = [
     "mmserve.server",
     "mmserve.intake.adapter_process",
     "mmserve.runner.keeper",
+    "mmserve.runner.ranks",
     "mmserve.runner.worker",
     __name__,
 ]

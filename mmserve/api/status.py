@@ -126,7 +126,6 @@ def _server_info(service: Service) -> dict[str, Any]:
     common = msgspec.structs.asdict(service.settings) | {
         "version": __version__,
         "state": service.state,
-        "tp_size": 1,
         "served_model_name": service.settings.model_name,
         "context_length": service.checkpoint.spec.context_length,
         "decoder_pids": service.decoders.pids,
@@ -150,9 +149,9 @@ def _replica_info(crew: Crew, replica: Replica) -> dict[str, Any]:
     """What adds up over the replicas."""
     load, standby = replica.load, crew.standby
     return {
-        "engine_pids": [replica.worker.pid] if replica.worker else [],
-        "standby_pids": [standby.pid] if standby and standby.is_warm else [],
-        "keeper_pids": [crew.keeper.pid] if crew.keeper else [],
+        "engine_pids": replica.worker.pids if replica.worker else [],
+        "standby_pids": standby.pids if standby and standby.is_warm else [],
+        "keeper_pids": crew.keeper.pids if crew.keeper else [],
         "engine_restarts": crew.restarts,
         "running_requests": load.running,
         "waiting_requests": load.waiting,

@@ -39,7 +39,8 @@ def run(arguments: argparse.Namespace) -> None:
         streams = _GPU_STREAMS if _uses_a_gpu(settings.device) else _CPU_STREAMS
     if streams < 1:
         sys.exit("mmserve: --streams must be at least 1")
-    chosen = [s for s in scenarios(streams, settings.dp_size) if s.name in arguments.faults]
+    possible = scenarios(streams, settings.dp_size, settings.tp_size)
+    chosen = [scenario for scenario in possible if scenario.name in arguments.faults]
     flags = [f"--watchdog-timeout={_WATCHDOG_SECONDS}", *repeat_flags(arguments)]
     flags += [f"--inject-fault={scenario.injection}" for scenario in chosen if scenario.injection]
     with launch(flags) as server:

@@ -7,7 +7,7 @@ from typing import Any
 _ALWAYS = "that is always on"
 _NO_SUCH = "mmserve has no such feature"
 _AUTOMATIC = "mmserve makes that choice itself"
-_ONE_DEVICE = "a server uses one device; run several behind a router"
+_ONE_MACHINE = "a server uses one machine; run several behind a router"
 
 # Each row has a reason, and the flags that it holds for.
 IGNORED_SWITCHES = {
@@ -40,12 +40,10 @@ IGNORED_OPTIONS = {
     ],
 }
 ONLY_VALUES = {
-    ("1", _ONE_DEVICE): [
-        *("--tp-size", "--tp", "--tensor-parallel-size"),
-        *("--pp-size", "--nnodes"),
-    ],
-    ("0", _ONE_DEVICE): ["--node-rank"],
-    ("0", "use --device cuda:N"): ["--base-gpu-id"],
+    ("1", "use --tp-size"): ["--pp-size"],
+    ("1", _ONE_MACHINE): ["--nnodes"],
+    ("0", _ONE_MACHINE): ["--node-rank"],
+    ("0", "use --device cuda:N or CUDA_VISIBLE_DEVICES"): ["--base-gpu-id"],
     ("auto", "the fast tokenizer is always used"): ["--tokenizer-mode"],
 }
 REFUSED = {

@@ -78,7 +78,7 @@ async def _play(http: httpx.AsyncClient, scenario: Scenario, bystanders: list[By
         problems.append(f"the culprit got {status}, not {scenario.status}")
     if restarts != scenario.restarts:
         problems.append(f"{restarts} worker restart(s), not {scenario.restarts}")
-    if status == 200 and after["step_retries"] == before["step_retries"]:
+    if status == 200 and not restarts and after["step_retries"] == before["step_retries"]:
         problems.append("the fault was never set off")
     if scenario.needs_replicas and after["moved_requests"] == before["moved_requests"]:
         problems.append("no request went on in another replica")
@@ -101,7 +101,7 @@ async def _strike(http: httpx.AsyncClient, scenario: Scenario, before: Info) -> 
         return (await http.post(CHAT, json=scenario.request)).status_code
     target = max(before["internal_states"], key=lambda replica: replica["running_requests"])
     for role in scenario.victims:
-        for pid in target[role][-1:]:
+        for pid in target[role][-1:]:  # of several ranks, one is enough
             os.kill(pid, signal.SIGKILL)
     gone: list[list[int]] = [[], target["engine_pids"]]
     await _wait_for(

@@ -27,19 +27,20 @@ class Scenario(NamedTuple):
     needs_replicas: bool = False
 
 
-def scenarios(streams: int, replicas: int) -> list[Scenario]:
+def scenarios(streams: int, replicas: int, ranks: int) -> list[Scenario]:
     """Those that need no standby come first, and those that end the standby last."""
     # One row more than the streams is spared, which the other faults' culprits take.
     batch = f"raise:batch:{streams + 1}"
     crowd = min(_CROWD + streams - streams // replicas, _MOST_CHOICES)
     everyone = ("keeper_pids", "standby_pids", "engine_pids")
+    deaths = 2 if ranks > 1 else 0  # an exception in a rank ends its group
     return [
-        _poison_token("raise", _FIRST_POISON),
-        _poison_token("oom", _FIRST_POISON + 1),
+        _poison_token("raise", _FIRST_POISON, deaths),
+        _poison_token("oom", _FIRST_POISON + 1, deaths),
         _poison_token("nan", _FIRST_POISON + 2),
-        _poison_image("tower", "raise", _TOWER_WIDTH, status=422),
+        _poison_image("tower", "raise", _TOWER_WIDTH, status=422)._replace(restarts=deaths),
         _poison_image("decoder", "exit", _DECODER_WIDTH, status=400),
-        Scenario("batch", batch, question(n=crowd, max_tokens=8), status=200),
+        Scenario("batch", batch, question(n=crowd, max_tokens=8), 200, restarts=deaths // 2),
         Scenario("kill", victims=("engine_pids",), restarts=1),
         _poison_token("assert", _FIRST_POISON + 3, restarts=2),
         _poison_token("exit", _FIRST_POISON + 4, restarts=2),

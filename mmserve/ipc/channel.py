@@ -17,7 +17,7 @@ import msgspec
 
 _HEADER = struct.Struct("<QB")  # bytes of payload, number of descriptors
 _READ_BYTES = 1 << 17
-_MAX_DESCRIPTORS = 8
+_MAX_DESCRIPTORS = 32
 
 Received = tuple[Any, list[int]]
 

@@ -61,7 +61,10 @@ class Room(Message):
 
 
 class Boot(Message):
-    """To the keeper or a worker. A worker's first descriptor is its flight recorder."""
+    """To the keeper or a worker. A worker's first descriptor is its flight recorder.
+
+    The store's follow. Then a rank has its group's rendezvous, and its links for cues.
+    """
 
     settings: Settings
     spec: ModelSpec
@@ -69,6 +72,7 @@ class Boot(Message):
     """None tells a worker to load the weights itself."""
     budget_bytes: int | None = None
     """None is all that the settings allow."""
+    on_nccl: bool = False
 
 
 class Loading(Message):
@@ -217,6 +221,13 @@ class Retrying(Message):
 
     cause: str
     requests: int
+
+
+class Cue(Message):
+    """From the leader of a tensor-parallel group to the other ranks: what to do next."""
+
+    action: Literal["turn", "message", "filled", "capture"]
+    now: float
 
 
 # Reading adapters

@@ -59,6 +59,24 @@ def read_adapter(path: str, model: Model, max_rank: int) -> tuple[PackedAdapter,
     return PackedAdapter(digest.digest(), dtype_name, tuple(blocks), sees_images), values
 
 
+def own_part(packed: PackedAdapter, values: Tensor, model: Model) -> tuple[PackedAdapter, Tensor]:
+    """Cuts an adapter of the whole model down to one rank's layers."""
+    shares, blocks, pieces, offset = model.shares(), [], [], 0
+    ends = [block.offset for block in packed.blocks[1:]] + [len(values)]
+    for block, end in zip(packed.blocks, ends, strict=True):
+        own = values[block.offset : end]
+        if block.site < len(shares):
+            share = shares[block.site]
+            outputs, inputs = share.whole
+            a = own[: block.rank * inputs].view(-1, inputs)
+            b = own[a.numel() :][: block.rank * outputs].view(-1, outputs)
+            own = torch.cat([a[:, share.columns].flatten(), b[:, share.rows].flatten()])
+        blocks.append(msgspec.structs.replace(block, offset=offset))
+        pieces += [own, own.new_zeros(_aligned(len(own)) - len(own))]
+        offset += _aligned(len(own))
+    return msgspec.structs.replace(packed, blocks=tuple(blocks)), torch.cat(pieces)
+
+
 def _read_layers(folder: Path, model: Model) -> dict[Site, tuple[str, dict[str, Tensor]]]:
     """For each layer that is adapted, its name in the file and its tensors by kind."""
     has_projector = any((folder / f).exists() for f in (_PROJECTOR_FILE, _PICKLED_PROJECTOR))

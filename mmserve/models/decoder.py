@@ -1,10 +1,12 @@
 """The text decoder that all families share."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from mmserve.models.sharding import Share
 from mmserve.models.spec import DecoderSpec
 from mmserve_kernels.activation import Activation, gated_activation
 from mmserve_kernels.attention import AttentionBatch, paged_attention
@@ -19,6 +21,10 @@ Cache = tuple[Tensor, Tensor]
 
 Input = Any
 """Rows in the form that one projection takes: a tensor, unless that projection is FP8."""
+
+
+AddUp = Callable[[Tensor], Tensor]
+"""Sums a tensor over the ranks, in place."""
 
 
 class Tokens(NamedTuple):
@@ -51,6 +57,7 @@ class Projection(nn.Module):
     """One matrix product for one or more of a checkpoint's linear layers, by name and width."""
 
     sites: Sites
+    add_up: AddUp
     narrowed: Narrowed | None = None
     needs_plain_input = False
     """Keeps `normalise` and `activate` from quantising, so that `forward` gets a tensor."""
@@ -58,6 +65,7 @@ class Projection(nn.Module):
     def __init__(self, inputs: int, parts: dict[str, int], bias: bool) -> None:
         super().__init__()
         self.inputs, self.parts = inputs, parts
+        self.shares = {p: Share((n, inputs), range(n), range(inputs)) for p, n in parts.items()}
         self.weight = _weight(sum(parts.values()), inputs)
         self.bias = _weight(sum(parts.values())) if bias else None
 
@@ -180,14 +188,24 @@ class Decoder(nn.Module):
     ) -> Tensor:
         update = self.layers[-1].feed_forward(attended, residual, adapters)
         x = _normalise(update, self.norm, self.spec, residual)
-        head = self.embedding if self.head is None else self.head
+        return self._apply_head(x, out)
+
+    @property
+    def _head_weight(self) -> Tensor:
+        return self.embedding if self.head is None else self.head
+
+    def _apply_head(self, x: Tensor, out: Tensor) -> Tensor:
         if x.is_cuda:
-            return torch.mm(x, head.T, out=out)
-        return out.copy_(linear(x, self._narrowed_head or head))
+            return torch.mm(x, self._head_weight.T, out=out)
+        return out.copy_(linear(x, self._narrowed_head or self._head_weight))
+
+    def own_part(self, name: str, tensor: Tensor) -> Tensor:
+        """What this process holds of a checkpoint's tensor."""
+        return tensor
 
     def narrow(self) -> None:
         """Gives each matrix a half-size copy in this process, where that loses nothing."""
-        self._narrowed_head = narrow(self.embedding if self.head is None else self.head)
+        self._narrowed_head = narrow(self._head_weight)
         for projection in self.linears():
             projection.narrowed = narrow(projection.weight)
 

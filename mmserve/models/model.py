@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from mmserve.models.decoder import Decoder, Projection
 from mmserve.models.quantization.layers import quantize
+from mmserve.models.sharded_decoder import ShardedDecoder
+from mmserve.models.sharding import Share
 from mmserve.models.spec import DECODER_PREFIX, ModelSpec
 from mmserve_kernels.lora import Sites
 from mmserve_vision.towers import build_tower
@@ -34,7 +36,9 @@ class Model(nn.Module):
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__()
         with torch.device("meta"):
-            self.decoder = Decoder(spec.decoder)
+            self.decoder = (
+                ShardedDecoder(spec.decoder, spec.shard) if spec.shard else Decoder(spec.decoder)
+            )
             if spec.quantization:
                 quantize(self.decoder, spec.quantization)
             self.tower = build_tower(spec.vision) if spec.vision else None
@@ -60,6 +64,10 @@ class Model(nn.Module):
         """A module of each layer, in the tower and the decoder, that every pass calls."""
         tower_layers = self.tower.layers() if self.tower else ()
         return [*tower_layers, *(layer.qkv for layer in self.decoder.layers)]
+
+    def shares(self) -> list[Share]:
+        """Of the decoder's sites, in the order of their rows."""
+        return [share for each in self.decoder.linears() for share in each.shares.values()]
 
     def weight_bytes(self, dtype: torch.dtype) -> int:
         return sum(size for *_, size in self._blocks(dtype))

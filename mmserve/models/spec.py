@@ -78,6 +78,12 @@ class Quantization(Struct, frozen=True, kw_only=True):
         return self.format.startswith("fp8")
 
 
+class Shard(Struct, frozen=True):
+    rank: int
+    ranks: int
+    whole_kv_heads: int
+
+
 class ModelSpec(Struct, frozen=True, kw_only=True):
     model_type: str
     architectures: tuple[str, ...]
@@ -95,6 +101,8 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     quantization: Quantization | None = None
     adapter_slots: int = 0
     adapter_rank: int = 0
+    shard: Shard | None = None
+    """With tensor parallelism. Then `decoder` describes only this rank's part."""
 
     @property
     def two_way_rows(self) -> int:

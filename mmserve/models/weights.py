@@ -48,7 +48,7 @@ def _from_files(
         name = model.canonical_name(saved_name)
         if name in views:
             missing.discard(name)
-            yield _copy(saved_name, tensor, views[name])
+            yield _copy(saved_name, model.decoder.own_part(name, tensor), views[name])
         elif (filled := parts.take(name, tensor)) is not None:
             yield filled
         elif saved_name.endswith("lm_head.weight"):

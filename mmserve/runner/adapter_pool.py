@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from mmserve.models.adapter import own_part
 from mmserve.models.spec import Block, PackedAdapter
 from mmserve.runner.shared_memory import map_host
 from mmserve.runner.store import Store
@@ -27,6 +28,7 @@ class AdapterPool:
         self._max_rank, self._sites = store.spec.adapter_rank, list(store.model.sites.values())
         shape = len(self._sites), 1 + len(self._pool), 3
         self._table = torch.zeros(shape, dtype=torch.int32, device=self._device)
+        self._sharded = store.model if store.spec.shard else None
         self._whole_layers: dict[int, list[Block]] = {}
         self._copies = torch.cuda.Stream() if self._device.type == "cuda" else None
 
@@ -37,7 +39,7 @@ class AdapterPool:
     @torch.inference_mode()
     def fill(self, slot: int, adapter: Mapped) -> None:
         """Runs on another thread, beside steps that do not use this slot."""
-        packed, values = adapter
+        packed, values = own_part(*adapter, self._sharded) if self._sharded else adapter
         entries = np.zeros((len(self._sites), 3), dtype=np.int32)
         for block in packed.blocks:
             entries[block.site] = block.offset, block.rank, np.float32(block.scale).view(np.int32)

@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 _CUDA_CONTEXT_BYTES = 640 * MIB
 _CUDA_LIBRARY_BYTES = 640 * MIB  # kernels, workspaces and graphs of a worker
+_NCCL_BYTES = 768 * MIB  # a guess at its buffers, on the generous side
 _PYTHON_PROCESS_BYTES = 300 * MIB
 _STAGING_BYTES = 512 * MIB
 _STEP_FLOPS = 60e12  # about 100 ms on an H100, which bounds the gap between a stream's tokens
@@ -93,6 +94,7 @@ def plan_memory(
         # Prompt logprobs take a full slice of logits, and two float copies of it.
         "logits and sampler": sampler + HEAD_ROWS * spec.decoder.vocab_size * 12,
         "CUDA graphs": graph_step + graph_tower + sampler if graphs else 0,
+        "NCCL": _NCCL_BYTES if on_gpu and spec.shard else 0,
         "runtime": _CUDA_CONTEXT_BYTES + _CUDA_LIBRARY_BYTES if on_gpu else _PYTHON_PROCESS_BYTES,
     }
     features = prod(feature_shape(spec, feature_tiles)) * dtype.itemsize

@@ -26,6 +26,8 @@ class _Best(NamedTuple):
 
 
 class PendingOutcome:
+    tells_when_done = True
+
     def __init__(self) -> None:
         self._alternatives: list[tuple[list[Sequence], _Best]] = []
         self._scores: list[tuple[Sequence, list[int], Tensor, _Best]] = []
@@ -52,7 +54,7 @@ class PendingOutcome:
             self._event.record()
 
     def is_done(self) -> bool:
-        return self._event is None or self._event.query()
+        return self._event is None or (self.tells_when_done and self._event.query())
 
     def wait(self) -> Outcome:
         if self._event:

@@ -14,6 +14,8 @@ class Picture:
     data: Tensor
     """Its pixels: whole at first, and in tiles once a step has cut them."""
     is_cut: bool = False
+    rank: int = 0
+    """With tensor parallelism, whose tower takes it, if one takes it whole."""
     paused: dict[int, Tensor] = field(default_factory=dict)
     """The hidden state of an image that the tower takes whole, by the layer that comes next."""
 

@@ -36,7 +36,12 @@ def await_boot(channel: Channel) -> tuple[Boot, list[int]]:
 def survey(settings: Settings, seat: int) -> Room:
     """Seats go round the visible GPUs, unless --device names one."""
     name, sharers = settings.device, settings.seats
-    if name in ("auto", "cuda") and (gpus := torch.cuda.device_count()) > 1:
+    if name in ("auto", "cuda") and (gpus := torch.cuda.device_count()):
+        if gpus < settings.tp_size:
+            raise StartupError(
+                f"--tp-size {settings.tp_size} needs as many GPUs, but PyTorch sees {gpus}. "
+                "For a test, --device cuda:0 puts all ranks on one"
+            )
         name, sharers = f"cuda:{seat % gpus}", len(range(seat % gpus, settings.seats, gpus))
     device = select_device(name)
     allowed, free = measure_memory(settings, device)

@@ -68,7 +68,7 @@ class ModelRunner:
             return self._launch(plan)
         except (RuntimeError, OSError) as error:
             if _is_out_of_memory(error):
-                raise MemoryError from error
+                raise MemoryError("out of memory") from error
             raise
 
     def recover(self) -> None:
@@ -141,8 +141,11 @@ class ModelRunner:
             self._graphs.run(self._decoder_stage, shape)
             self._prepare_draws(chunks, outcome)
             self._draw(chunks, outcome)
-        outcome.finish(self._drawn[: len(chunks)])
+        self._finish(outcome, len(chunks))
         return outcome
+
+    def _finish(self, outcome: PendingOutcome, rows: int) -> None:
+        outcome.finish(self._drawn[:rows])
 
     def _encode(self, plan: Plan) -> None:
         if self._encoder and plan.encodes:

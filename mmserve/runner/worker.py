@@ -16,7 +16,7 @@ from mmserve.engine.engine import Engine
 from mmserve.engine.features import FeatureCache
 from mmserve.engine.pages import PagePool
 from mmserve.engine.scheduler import Capacity, Scheduler
-from mmserve.faults import parse_faults
+from mmserve.faults import Fault, parse_faults
 from mmserve.ipc.channel import Channel, close_all
 from mmserve.ipc.messages import (
     Abort,
@@ -28,6 +28,7 @@ from mmserve.ipc.messages import (
     FlushCaches,
     Loading,
     Mask,
+    Message,
     Pixels,
     Ready,
     Submit,
@@ -54,7 +55,7 @@ class _Uploaded(NamedTuple):
     picture: Picture
 
 
-class _Filled(NamedTuple):
+class Filled(NamedTuple):
     adapter_slot: int
 
 
@@ -79,8 +80,7 @@ class Worker:
             self._store = Store.attach(boot.spec, boot.store, descriptors[1:])
         else:
             self._store = Store.load(boot, channel)
-        faults = parse_faults(boot.settings.inject_fault)
-        self._runner = FaultyRunner(self._store, faults) if faults else ModelRunner(self._store)
+        self._runner = self._build_runner(parse_faults(boot.settings.inject_fault))
         self._runner.warm_up(with_graphs=not boot.settings.disable_cuda_graph)
         self._graphs = self._runner.graphs_to_capture
         self._next_capture = 0.0
@@ -91,25 +91,33 @@ class Worker:
 
         self._scheduler = _build_scheduler(self._store, not boot.settings.disable_radix_cache)
         self._engine = Engine(
-            self._scheduler, self._runner, self._recorder, channel.send, boot.spec.adapter_slots
+            self._scheduler, self._runner, self._recorder, self._report, boot.spec.adapter_slots
         )
         self._uploader = Uploader(device)
         self._adapters: dict[bytes, Mapped] = {}
         self._filler = ThreadPoolExecutor(1, initializer=select_device, initargs=(str(device),))
         self._inbox: SimpleQueue[Any] = SimpleQueue()
+        self._filled = self._inbox
 
     def run(self) -> None:
         gc.freeze()  # or a full collection would walk all of PyTorch between two steps
         sys.setswitchinterval(0.0005)
         threading.Thread(target=self._listen, daemon=True).start()
-        self._channel.send(Ready(self._store.plan))
+        self._report(Ready(self._store.plan))
         if not self._graphs:
-            self._channel.send(Warm())
+            self._report(Warm())
+        self._serve()
+
+    def _build_runner(self, faults: list[Fault]) -> ModelRunner:
+        return FaultyRunner(self._store, faults) if faults else ModelRunner(self._store)
+
+    def _report(self, message: Message) -> None:
+        self._channel.send(message)
+
+    def _serve(self) -> None:
         while True:
             self._recorder.beat()
-            busy = self._engine.turn()
-            for slot, digest in self._engine.adapters.take_loads():
-                self._filler.submit(self._fill_slot, slot, self._adapters[digest])
+            busy = self._turn()
             if self._may_capture():
                 self._capture_graph()
             elif not busy:
@@ -117,6 +125,12 @@ class Worker:
                     self._handle(self._inbox.get(timeout=_IDLE_BEAT_SECONDS))
             while not self._inbox.empty():
                 self._handle(self._inbox.get())
+
+    def _turn(self) -> bool:
+        busy = self._engine.turn()
+        for slot, digest in self._engine.adapters.take_loads():
+            self._filler.submit(self._fill_slot, slot, self._adapters[digest])
+        return busy
 
     def _listen(self) -> None:
         with last_words(self._channel):
@@ -137,7 +151,7 @@ class Worker:
         with last_words(self._channel):
             assert self._runner.adapters
             self._runner.adapters.fill(slot, adapter)
-            self._inbox.put(_Filled(slot))
+            self._filled.put(Filled(slot))
 
     def _handle(self, message: Any) -> None:
         match message:
@@ -158,7 +172,7 @@ class Worker:
                 self._adapters[message.packed.digest] = message
             case DropAdapter():
                 del self._adapters[message.digest]
-            case _Filled(slot):
+            case Filled(slot):
                 self._engine.adapters.loaded(slot)
 
     def _take_over(self, message: Activate) -> None:
@@ -168,7 +182,7 @@ class Worker:
         self._runner.run_canary(with_image=message.check_tower)
         if message.batch_cap:
             self._scheduler.batch_cap.lower(message.batch_cap, message.batch_cap_seconds)
-        self._channel.send(Active())
+        self._report(Active())
         self._next_capture = time.monotonic() + 1  # the replay comes first
 
     def _may_capture(self) -> bool:
@@ -182,9 +196,9 @@ class Worker:
         if self._scheduler.running:
             self._next_capture = started + (time.monotonic() - started) / _CAPTURE_SHARE
         left = self._runner.graphs_to_capture
-        self._channel.send(Loading("Capturing CUDA graphs", self._graphs - left, self._graphs))
+        self._report(Loading("Capturing CUDA graphs", self._graphs - left, self._graphs))
         if not left:
-            self._channel.send(Warm())
+            self._report(Warm())
 
 
 def _build_scheduler(store: Store, reuse_prefixes: bool) -> Scheduler:

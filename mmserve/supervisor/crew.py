@@ -8,10 +8,11 @@ import logging
 from itertools import count
 from typing import Any, NoReturn, Protocol
 
-import msgspec
+from msgspec.structs import replace
 
 from mmserve.errors import StartupError
-from mmserve.ipc.messages import Activate, Active, Boot, MemoryPlan, Room, Survey
+from mmserve.ipc.messages import Activate, Active, Boot, MemoryPlan
+from mmserve.models.sharding import split_model
 from mmserve.models.spec import ModelSpec
 from mmserve.settings import Settings
 from mmserve.supervisor.handles import Death, Died, Keeper, OnLoading, Outage, Worker
@@ -39,7 +40,7 @@ class Crew:
     def __init__(self, settings: Settings, rank: int, surveyed: asyncio.Barrier) -> None:
         self.rank, self._surveyed = rank, surveyed
         self._first_budget: int | None = None
-        self._settings = msgspec.structs.replace(settings, api_key=None)  # the children get these
+        self._settings = replace(settings, api_key=None)  # the children get these
         self._shares = not settings.no_standby
         self.keeper: Keeper | None = None
         self.worker: Worker | None = None
@@ -52,7 +53,7 @@ class Crew:
     def spawn(self) -> None:
         """Starts whoever is missing. They import PyTorch while they wait for their orders."""
         if self._shares:
-            self.keeper = self.keeper or Keeper()
+            self.keeper = self.keeper or Keeper(self._settings.tp_size)
         self.worker = self.worker or self._new_worker()
         if self._shares and not self.has_served:
             self.standby = self.standby or self._new_worker()
@@ -65,7 +66,7 @@ class Crew:
             worker = await self._recruit(spec, listener, on_loading)
             watchdog = asyncio.create_task(self._watch(worker))
             if self._shares:
-                self._standby_watch = asyncio.create_task(self._keep_a_standby(spec))
+                self._standby_watch = asyncio.create_task(self._keep_a_standby())
             try:
                 while True:
                     listener.on_message(self.rank, (await worker.receive())[0])
@@ -88,7 +89,7 @@ class Crew:
 
     def _examine(self, worker: Worker, died: Died) -> Death:
         number = self.restarts * self._settings.dp_size + self.rank  # unique among all replicas
-        if self.keeper and not self.keeper.alive:
+        if self.keeper and not self.keeper.is_whole:
             return Death(number, _KEEPER_DIED, True, worker.unreported_steps())
         return Death(number, str(died), died.killed, worker.unreported_steps())
 
@@ -96,10 +97,10 @@ class Crew:
         self, spec: ModelSpec, listener: Listener, on_loading: OnLoading | None
     ) -> Worker:
         while True:
-            if self.keeper and self.keeper.store and not self.keeper.alive:
+            if self.keeper and self.keeper.is_loaded and not self.keeper.is_whole:
                 await self.dismiss()
-            from_scratch = not (self.keeper and self.keeper.store)
-            if not (self.worker and self.worker.plan and self.worker.alive):
+            from_scratch = not (self.keeper and self.keeper.is_loaded)
+            if not (self.worker and self.worker.plan and self.worker.is_whole):
                 outage = Outage.FAILING if self.failed_starts else Outage.STARTING
                 listener.on_outage(self.rank, outage)
             try:
@@ -116,35 +117,39 @@ class Crew:
     async def _prepare(
         self, spec: ModelSpec, on_loading: OnLoading | None
     ) -> tuple[Worker, MemoryPlan]:
-        if self.worker and not self.worker.alive:
+        if self.worker and not self.worker.is_whole:
             await self.worker.dismiss()
             self.worker = None
         self.spawn()
         assert self.worker
         if not self.keeper:
-            self.worker.boot(await self._order_to_load(self.worker, spec), [])
-        elif not self.keeper.store:
-            await self.keeper.load(await self._order_to_load(self.keeper, spec), on_loading)
+            self.worker.boot(await self._orders_to_load(self.worker, spec))
+        elif not self.keeper.is_loaded:
+            await self.keeper.load(await self._orders_to_load(self.keeper, spec), on_loading)
         for worker in filter(None, (self.worker, self.standby)):
-            self._boot(worker, spec)
+            self._boot(worker)
         # At first everything is warmed. Later, streams are waiting, and graphs can come after.
         plan = await self.worker.become_ready(on_loading, warm=not self.has_served)
         if self.standby:
             await self.standby.become_ready(None, warm=True)
         return self.worker, plan
 
-    async def _order_to_load(self, loader: Keeper | Worker, spec: ModelSpec) -> Boot:
+    async def _orders_to_load(self, loader: Keeper | Worker, spec: ModelSpec) -> list[Boot]:
         """Those who share a device split what is free before any of them has taken its part."""
-        if self._settings.seats == 1:
-            return Boot(self._settings, spec)
-        loader.send(Survey(self._settings, self.rank))
-        room, _ = await loader.expect(Room, None)
-        budget = min(room.allowed_bytes, room.free_bytes)
+        settings, parts = self._settings, split_model(spec, self._settings.tp_size)
+        if settings.seats == 1:
+            return [Boot(settings, spec)]
+        rooms = await loader.survey(settings, first_seat=self.rank * settings.tp_size)
         if self._first_budget is None:
-            self._first_budget = budget // room.sharers
+            self._first_budget = min(min(r.allowed_bytes, r.free_bytes) // r.sharers for r in rooms)
             await self._surveyed.wait()
-        settings = msgspec.structs.replace(self._settings, device=room.device)
-        return Boot(settings, spec, budget_bytes=min(budget, self._first_budget))
+        # One budget for all ranks, whose caches must have the same pages.
+        budget = min(self._first_budget, *(room.free_bytes for room in rooms))
+        on_nccl = len({room.device for room in rooms}) > 1
+        return [
+            Boot(replace(settings, device=room.device), part, None, budget, on_nccl)
+            for room, part in zip(rooms, parts, strict=True)
+        ]
 
     async def _activate(self, worker: Worker, order: Activate) -> None:
         worker.send(order)
@@ -173,7 +178,7 @@ class Crew:
         # Patrols are counted, not seconds: a worker is not to blame for a pause of the machine.
         silent_patrols = 0
         while silent_patrols * _PATROL_SECONDS < self._settings.watchdog_timeout:
-            if self.keeper and not self.keeper.alive:
+            if self.keeper and not self.keeper.is_whole:
                 worker.execute(_KEEPER_DIED)
             heartbeat = worker.heartbeat
             await asyncio.sleep(_PATROL_SECONDS)
@@ -182,11 +187,11 @@ class Crew:
             f"no progress for {self._settings.watchdog_timeout:g} s (--watchdog-timeout)"
         )
 
-    async def _keep_a_standby(self, spec: ModelSpec) -> None:
+    async def _keep_a_standby(self) -> None:
         for failures in count():
             try:
                 self.standby = self.standby or self._new_worker()
-                self._boot(self.standby, spec)
+                self._boot(self.standby)
                 await self.standby.become_ready(None, warm=True)
                 while True:
                     await self.standby.receive()
@@ -204,10 +209,8 @@ class Crew:
             self._standby_watch = None
 
     def _new_worker(self) -> Worker:
-        return Worker(self._settings.max_running_requests)
+        return Worker(self._settings.max_running_requests, self._settings.tp_size)
 
-    def _boot(self, worker: Worker, spec: ModelSpec) -> None:
-        store, descriptors = (
-            (self.keeper.store, self.keeper.descriptors) if self.keeper else (None, [])
-        )
-        worker.boot(Boot(self._settings, spec, store), descriptors)
+    def _boot(self, worker: Worker) -> None:
+        if self.keeper:
+            worker.boot(self.keeper.orders_to_attach, self.keeper.descriptors)

@@ -1,11 +1,19 @@
-"""The front's view of the keeper and of one worker."""
+"""The front's view of the keeper and of one worker.
+
+With tensor parallelism each is a process for every rank. They live and die as one, and the first
+speaks for all.
+"""
 
 import asyncio
 import os
 import signal
+import socket
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeVar
+
+from msgspec.structs import replace
 
 from mmserve.ipc.channel import close_all
 from mmserve.ipc.child import Child, describe_exit
@@ -19,11 +27,14 @@ from mmserve.ipc.messages import (
     Message,
     Progress,
     Ready,
+    Room,
     SharedStore,
     Stored,
+    Survey,
     Warm,
 )
 from mmserve.ipc.recorder import Member, Recorder
+from mmserve.settings import Settings
 
 _SILENCE_WHILE_STARTING = 600
 
@@ -60,13 +71,11 @@ class _Handle(Child):
             super().__init__(module, incoming)
         except OSError as error:
             raise Died(Fatal(f"cannot start a process: {error}")) from error
-        self._our_reason: str | None = None
+        self._our_reason: Died | None = None
 
-    def send(self, message: Message, descriptors: Sequence[int] = ()) -> None:
-        self.channel.send(message, descriptors)
-
-    def execute(self, reason: str) -> None:
-        self._our_reason = self._our_reason or reason
+    def execute(self, reason: str | Died) -> None:
+        died = Died(Fatal(reason)) if isinstance(reason, str) else reason
+        self._our_reason = self._our_reason or died
         self.kill()
 
     async def receive(self) -> tuple[Any, list[int]]:
@@ -74,13 +83,16 @@ class _Handle(Child):
         try:
             message, descriptors = await self.channel.receive()
         except EOFError:
-            status = await self.end()
-            killed = status == -signal.SIGKILL and not self._our_reason
-            raise Died(Fatal(self._our_reason or describe_exit(status)), killed) from None
+            status = await self._clear_away()
+            died = Died(Fatal(describe_exit(status)), killed=status == -signal.SIGKILL)
+            raise self._our_reason or died from None
         if isinstance(message, Fatal):
-            await self.end()
+            await self._clear_away()
             raise Died(message)
         return message, descriptors
+
+    async def _clear_away(self) -> int:
+        return await super().end()
 
     async def expect(self, kind: type[M], on_loading: OnLoading | None) -> tuple[M, list[int]]:
         while True:
@@ -96,39 +108,137 @@ class _Handle(Child):
                 on_loading(message)
 
 
-class Keeper(_Handle):
-    def __init__(self) -> None:
-        super().__init__("mmserve.runner.keeper", FromKeeper)
-        self.store: SharedStore | None = None
-        self.descriptors: list[int] = []
+class _Ranks(_Handle):
+    def __init__(self, module: str, incoming: Any, ranks: int) -> None:
+        super().__init__(module, incoming)
+        self._followers: list[_Handle] = []
+        try:
+            for _ in range(1, ranks):
+                self._followers.append(_Handle(module, incoming))
+        except Died:
+            for rank in self._ranks:
+                rank.kill()
+                rank.channel.close()
+            raise
 
-    async def load(self, boot: Boot, on_loading: OnLoading | None) -> None:
-        self.channel.send(boot)
-        stored, self.descriptors = await self.expect(Stored, on_loading)
-        self.store = stored.store
+    @property
+    def _ranks(self) -> list[_Handle]:
+        return [self, *self._followers]
+
+    @property
+    def pids(self) -> list[int]:
+        return [rank.pid for rank in self._ranks]
+
+    @property
+    def is_whole(self) -> bool:
+        return all(rank.alive for rank in self._ranks)
+
+    async def survey(self, settings: Settings, first_seat: int) -> list[Room]:
+        for seat, rank in enumerate(self._ranks, first_seat):
+            rank.channel.send(Survey(settings, seat))
+        return [(await rank.expect(Room, None))[0] for rank in self._ranks]
 
     async def end(self) -> int:
-        close_all(self.descriptors)
-        self.descriptors = []
+        for follower in self._followers:
+            follower.kill()
+        status = await super().end()
+        for follower in self._followers:
+            await follower.end()
+        return status
+
+
+class Keeper(_Ranks):
+    def __init__(self, ranks: int) -> None:
+        super().__init__("mmserve.runner.keeper", FromKeeper, ranks)
+        self.orders_to_attach: list[Boot] = []
+        self.descriptors: list[list[int]] = [[] for _ in range(ranks)]
+
+    @property
+    def is_loaded(self) -> bool:
+        return bool(self.orders_to_attach)
+
+    async def load(self, boots: list[Boot], on_loading: OnLoading | None) -> None:
+        for rank, boot in zip(self._ranks, boots, strict=True):
+            rank.channel.send(boot)
+        # All are heard at once, since one whose reports of progress pile up would stop loading.
+        try:
+            async with asyncio.TaskGroup() as group:
+                waits = [
+                    group.create_task(self._await_store(index, on_loading))
+                    for index in range(len(boots))
+                ]
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        self.orders_to_attach = [
+            replace(boot, store=wait.result()) for boot, wait in zip(boots, waits, strict=True)
+        ]
+
+    async def _await_store(self, index: int, on_loading: OnLoading | None) -> SharedStore:
+        stored, self.descriptors[index] = await self._ranks[index].expect(
+            Stored, None if index else on_loading
+        )
+        return stored.store
+
+    async def end(self) -> int:
+        for descriptors in self.descriptors:
+            close_all(descriptors)
+            descriptors.clear()
         return await super().end()
 
 
-class Worker(_Handle):
+class Worker(_Ranks):
     """Each has a channel of its own, closed at its death: no stale message can reach the front."""
 
-    def __init__(self, max_rows: int) -> None:
-        super().__init__("mmserve.runner.worker", FromWorker)
+    def __init__(self, max_rows: int, ranks: int) -> None:
+        module = "mmserve.runner.worker" if ranks == 1 else "mmserve.runner.ranks"
+        super().__init__(module, FromWorker, ranks)
+        # The ranks write the same steps to it, so it has the fatal one whichever was ahead.
         self._recorder_descriptor = Recorder.allocate(max_rows)
         self._recorder = Recorder(self._recorder_descriptor)
         self._acknowledged = 0
+        self._watches: list[asyncio.Task[None]] = []
         self.is_booted = False
         self.is_warm = False
         self.plan: MemoryPlan | None = None
 
-    def boot(self, boot: Boot, descriptors: list[int]) -> None:
-        if not self.is_booted:
-            self.is_booted = True
-            self.channel.send(boot, [self._recorder_descriptor, *descriptors])
+    def boot(self, boots: list[Boot], stores: Sequence[list[int]] = ()) -> None:
+        """Takes each rank's orders, and the descriptors of its store if a keeper has it."""
+        if self.is_booted:
+            return
+        self.is_booted = True
+        with ExitStack() as ours:
+            ties = _tie_together(len(boots), ours)
+            for index, rank in enumerate(self._ranks):
+                store = stores[index] if stores else []
+                rank.channel.send(boots[index], [self._recorder_descriptor, *store, *ties[index]])
+        self._watches = [
+            asyncio.create_task(self._share_fate(follower, rank))
+            for rank, follower in enumerate(self._followers, 1)
+        ]
+
+    def send(self, message: Message, descriptors: Sequence[int] = ()) -> None:
+        self.channel.send(message, descriptors)
+        for follower in self._followers:
+            try:
+                follower.channel.send(message, descriptors)
+            except OSError as error:
+                self.execute(f"a message reached only some of the ranks: {error}")
+
+    async def end(self) -> int:
+        while self._watches:
+            self._watches.pop().cancel()
+        return await super().end()
+
+    async def _clear_away(self) -> int:
+        return await self.end()  # the fence is for every rank
+
+    async def _share_fate(self, follower: _Handle, rank: int) -> None:
+        """Its death becomes the leader's, whose last reports are still read."""
+        try:
+            while True:
+                await follower.receive()
+        except Died as died:
+            self.execute(Died(Fatal(f"rank {rank}: {died}", died.remedy), died.killed))
 
     async def become_ready(self, on_loading: OnLoading | None, warm: bool) -> MemoryPlan:
         self.plan = self.plan or (await self.expect(Ready, on_loading))[0].plan
@@ -156,3 +266,16 @@ class Worker(_Handle):
             self._recorder.close()
             os.close(self._recorder_descriptor)
             self._recorder_descriptor = -1
+
+
+def _tie_together(ranks: int, ours: ExitStack) -> list[list[int]]:
+    """Each rank's descriptors: the rendezvous, and its ends of the leader's links to the others."""
+    if ranks == 1:
+        return [[]]
+    rendezvous = os.memfd_create("mmserve-rendezvous")
+    ours.callback(os.close, rendezvous)
+    ties = [[rendezvous] for _ in range(ranks)]
+    for follower in ties[1:]:
+        for tie, end in zip((ties[0], follower), socket.socketpair(), strict=True):
+            tie.append(ours.enter_context(end).fileno())
+    return ties

@@ -1,5 +1,6 @@
 """One server with two replicas."""
 
+import asyncio
 import json
 import os
 import re
@@ -7,15 +8,17 @@ import signal
 
 import pytest
 
+from mmserve.drills.drill import run_drill
+from mmserve.drills.scenarios import scenarios
 from tests.adapters.making import make_adapter
 from tests.checkpoints import picture
+from tests.parallel.traffic import SHORT, undisturbed
 from tests.parity.comparing import DEVICE
 from tests.recovery import rig
-from tests.recovery.streams import BYSTANDERS, Stream, unharmed
+from tests.recovery.streams import Stream
 from tests.servers import generate_body, serve
 
 HEADER = "X-data-parallel-rank"
-SHORT = [b | {"sampling_params": b["sampling_params"] | {"max_new_tokens": 80}} for b in BYSTANDERS]
 
 
 @pytest.fixture(scope="module")
@@ -109,7 +112,7 @@ def test_the_requests_of_a_killed_replica_go_on_in_the_other(server):
     server.wait_for(lambda _: since.restarts)
     assert server.http.get("/ready").status_code == 200
     for stream, answer in zip(streams, answers, strict=True):
-        stream.wait_for_more(40)
+        stream.wait_for_more()
         stream.leave()
         stream.wait_for_end().assert_follows(answer)
     assert since.restarts == 1
@@ -117,9 +120,18 @@ def test_the_requests_of_a_killed_replica_go_on_in_the_other(server):
     assert len(since.entries("of replica 1 died")) == 1
 
 
+def test_the_drill_kills_a_whole_replica(server):
+    async def drill():
+        chosen = [scenario for scenario in scenarios(2, 2, 1) if scenario.name == "replica"]
+        return [result async for result in run_drill(server.url, chosen, streams=2)]
+
+    (result,) = asyncio.run(drill())
+    assert (result.problems, result.bystanders_lost, result.worker_restarts) == ([], 0, 1)
+
+
 def test_a_poison_request_costs_one_replica_two_workers_and_is_refused_by_both(server):
     before, poison = of_each(server, "engine_restarts"), rig.poisoned("exit", None, n=3)
-    with unharmed(server, [server.post(BYSTANDERS[0]).json()], count=1):
+    with undisturbed(server):
         assert "crashed the engine twice" in server.post(poison).text
     for answer in on_each(server, poison):
         assert answer["error"]["code"] == 422

@@ -6,6 +6,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from mmserve.errors import StartupError
 from mmserve.request import Image
 from mmserve.runner import placement
 from mmserve.settings import Settings
@@ -68,13 +69,26 @@ def test_what_a_replica_cannot_still_hold_is_forgotten(choose):
     assert choose(DOCUMENT, 1, 0) == 1
 
 
-@pytest.mark.parametrize(
-    ("device", "rooms"),
-    [("auto", [("cuda:0", 2), ("cuda:1", 1), ("cuda:0", 2)]), ("cuda:1", [("cuda:1", 3)] * 3)],
-)
-def test_replicas_go_round_the_gpus_unless_one_is_named(monkeypatch, device, rooms):
+@pytest.fixture
+def two_gpus(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "set_device", lambda _: None)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (70, 80))
-    found = [placement.survey(Settings(device=device, dp_size=3), seat) for seat in range(3)]
+
+
+@pytest.mark.parametrize(
+    ("settings", "rooms"),
+    [
+        (Settings(dp_size=3), [("cuda:0", 2), ("cuda:1", 1), ("cuda:0", 2)]),
+        (Settings(dp_size=3, device="cuda:1"), [("cuda:1", 3)] * 3),
+        (Settings(dp_size=2, tp_size=2), [("cuda:0", 2), ("cuda:1", 2)] * 2),
+    ],
+)
+def test_workers_go_round_the_gpus_unless_one_is_named(two_gpus, settings, rooms):
+    found = [placement.survey(settings, seat) for seat in range(settings.seats)]
     assert [(room.device, room.sharers) for room in found] == rooms
+
+
+def test_ranks_share_no_gpu_unasked(two_gpus):
+    with pytest.raises(StartupError, match="--tp-size 4 needs as many GPUs, but PyTorch sees 2"):
+        placement.survey(Settings(tp_size=4), 0)

@@ -96,9 +96,9 @@ def frozen_streams(server):
 
 
 @contextmanager
-def unharmed(server, undisturbed, count=None):
+def unharmed(server, undisturbed, count=None, bodies=BYSTANDERS):
     """The bystanders stream before, during and after the block, as if nothing had happened."""
-    streams = [Stream(server, body, repeat=True) for body in BYSTANDERS[:count]]
+    streams = [Stream(server, body, repeat=True) for body in bodies[:count]]
     try:
         for stream in streams:
             stream.wait_for_more()

@@ -26,7 +26,7 @@ def test_both_generations_mean_the_same_and_each_ignored_flag_gets_a_line(capsys
     assert all(line.split()[1] in flags.split() and "is ignored: " in line for line in lines)
 
 
-@pytest.mark.parametrize("flags", ["--tp 2", "--allow-auto-truncate", "--revision abc"])
+@pytest.mark.parametrize("flags", ["--nnodes 2", "--allow-auto-truncate", "--revision abc"])
 def test_a_flag_that_cannot_be_honoured_is_refused_by_name(capsys, flags):
     with pytest.raises(SystemExit, match="2"):
         parse(flags)

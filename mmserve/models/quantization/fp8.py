@@ -54,22 +54,23 @@ class Fp8Projection(QuantizedProjection):
         return kind in ("input_scale", "activation_scale", "input_scale_ub")
 
     def load_part(self, part: str, tensors: dict[str, Tensor]) -> None:
-        outputs, columns = self.parts[part], self.columns[part]
-        shape = outputs, self.inputs
+        shape = self.shares[part].whole
         if "weight_scale" not in tensors:
             self._quantize(part, checked("weight", tensors["weight"], FLOATS, shape))
             return
-        scale_shapes = (outputs, 1), (outputs,), (1, 1), (1,), ()
+        scale_shapes = (shape[0], 1), shape[:1], (1, 1), (1,), ()
         scales = checked("weight_scale", tensors["weight_scale"], FLOATS, *scale_shapes)
-        self.values[columns].copy_(checked("weight", tensors["weight"], (FP8,), shape))
-        self.scales[columns].copy_(scales.flatten())
+        values = checked("weight", tensors["weight"], (FP8,), shape)
+        self._fill(part, values, scales.flatten().expand(shape[0]))
 
     def randomize_part(self, part: str, bound: float) -> None:
-        self._quantize(
-            part, self.scales.new_empty(self.parts[part], self.inputs).uniform_(-bound, bound)
-        )
+        self._quantize(part, self.scales.new_empty(self.shares[part].whole).uniform_(-bound, bound))
 
     def _quantize(self, part: str, weight: Tensor) -> None:
         values, scales, _ = quantize_rows_torch(weight.to(self.values.device))
-        self.values[self.columns[part]].copy_(values)
-        self.scales[self.columns[part]].copy_(scales)
+        self._fill(part, values, scales)
+
+    def _fill(self, part: str, values: Tensor, scales: Tensor) -> None:
+        share = self.shares[part]
+        self.values[self.columns[part]].copy_(values[share.rows, share.columns])
+        self.scales[self.columns[part]].copy_(scales[share.rows])

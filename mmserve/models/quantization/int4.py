@@ -1,6 +1,7 @@
 """GPTQ's and AWQ's weights, repacked at load into the kernel's layout."""
 
 from functools import cached_property
+from math import gcd
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,8 @@ from mmserve.models.spec import Quantization
 from mmserve_kernels.int4 import int4_linear
 from mmserve_kernels.int4_layout import MAX_GROUP_SIZE, Int4Weight
 
+_MIN_GROUP_SIZE = MAX_GROUP_SIZE // 4
+
 
 class _Run(NamedTuple):
     """Outputs that take their inputs in one order, and so share a product."""
@@ -25,20 +28,39 @@ class _Run(NamedTuple):
 
 
 class Int4Projection(QuantizedProjection):
-    """With act-order, a group's inputs are scattered. They are sorted here, and so is each row."""
+    """With act-order, a group's inputs are scattered. They are sorted here, and so is each row.
+
+    Where the ranks divide the inputs, they divide that sorted order. So with act-order each needs
+    the others' inputs too. A rank whose part begins inside a group pads it with weights of zero.
+    """
 
     def __init__(self, plain: Projection, quantization: Quantization) -> None:
         super().__init__(plain, quantization)
-        self._group_size = quantization.group_size or self.inputs
+        self._share = share = next(iter(self.shares.values()))  # all parts have the same inputs
+        self._whole_inputs = share.whole[1]
+        self._group_size = quantization.group_size or self._whole_inputs
         self._groups_kind = groups_kind(quantization)
+        self._gathers = share.is_partial_sum and quantization.act_order
         stored_group = min(quantization.group_size or MAX_GROUP_SIZE, MAX_GROUP_SIZE)
-        words, scales = Int4Weight.empty(self.inputs, self.outputs, stored_group)
+        self._stored = share.inputs
+        if share.is_partial_sum and quantization.group_size:
+            stored_group = max(gcd(stored_group, self.inputs), _MIN_GROUP_SIZE)
+            if self.inputs % stored_group:
+                first = share.inputs.start - share.inputs.start % stored_group
+                most_groups = self.inputs // stored_group + 2  # the same on every rank
+                self._stored = range(first, first + most_groups * stored_group)
+        words, scales = Int4Weight.empty(len(self._stored), self.outputs, stored_group)
         self.words, self.scales = nn.Buffer(words), nn.Buffer(scales)
-        orders = torch.empty(len(self.parts), self.inputs, dtype=torch.int32)
-        self.orders = nn.Buffer(orders) if quantization.act_order else None
+        orders = torch.empty(len(self.parts), len(self._stored), dtype=torch.int32)
+        is_reordered = quantization.act_order or self._stored != share.inputs
+        self.orders = nn.Buffer(orders) if is_reordered else None
 
     def multiply(self, x: Tensor) -> Tensor:
         out = x.new_empty(len(x), self.outputs)
+        if self._gathers:
+            own, x = x, x.new_zeros(len(x), self._whole_inputs)
+            x[:, self._share.columns] = own
+            self.add_up(x)
         for columns, order, weight, bias in self._runs:
             rows = x if order is None else x.index_select(1, order)
             int4_linear(rows, weight, bias, out[:, columns])
@@ -59,13 +81,14 @@ class Int4Projection(QuantizedProjection):
 
     def scratch_bytes(self, tokens: int, dtype: torch.dtype, on_gpu: bool) -> int:
         unpacked = 8 * self.words.numel() * (dtype.itemsize + (not on_gpu))
-        return unpacked + (self.orders is not None) * tokens * self.inputs * dtype.itemsize
+        copied = (self.orders is not None) * len(self._stored) + self._gathers * self._whole_inputs
+        return unpacked + tokens * copied * dtype.itemsize
 
     # Loading
 
     @property
     def kinds(self) -> set[str]:
-        groups = {self._groups_kind} if self.orders is not None else set()
+        groups = {self._groups_kind} if self.quantization.act_order else set()
         return weight_kinds(self.quantization) | groups
 
     def is_idle(self, kind: str, tensor: Tensor) -> bool:
@@ -76,24 +99,25 @@ class Int4Projection(QuantizedProjection):
         return kind == "weight_shape"
 
     def load_part(self, part: str, tensors: dict[str, Tensor]) -> None:
-        groups, device = -(-self.inputs // self._group_size), self.words.device
+        (outputs, inputs), device = self.shares[part].whole, self.words.device
+        groups = -(-inputs // self._group_size)
         saved = {kind: tensors[kind].to(device) for kind in weight_kinds(self.quantization)}
-        weight = unpack(self.quantization.format, saved, self.inputs, self.parts[part], groups)
+        weight = unpack(self.quantization.format, saved, inputs, outputs, groups)
         g_idx = tensors.get(self._groups_kind)
         self._fill(part, *weight, None if g_idx is None else self._sorting(g_idx).to(device))
 
     def randomize_part(self, part: str, bound: float) -> None:
-        inputs, outputs, device = self.inputs, self.parts[part], self.words.device
+        (outputs, inputs), device = self.shares[part].whole, self.words.device
         levels = torch.randint(1, 16, (inputs, outputs), dtype=torch.uint8, device=device)
         zeros = levels.new_full((-(-inputs // self._group_size), outputs), MIDDLE_LEVEL)
         order = torch.randperm(inputs, generator=torch.Generator().manual_seed(0)).to(device)
         self._fill(part, levels, zeros, torch.full(zeros.shape, bound / 7, device=device), order)
 
     def _groups_in_order(self) -> Tensor:
-        return torch.arange(self.inputs) // self._group_size
+        return torch.arange(self._whole_inputs) // self._group_size
 
     def _sorting(self, g_idx: Tensor) -> Tensor:
-        checked(self._groups_kind, g_idx, (torch.int32, torch.int64), (self.inputs,))
+        checked(self._groups_kind, g_idx, (torch.int32, torch.int64), (self._whole_inputs,))
         groups, order = g_idx.long().sort(stable=True)
         if not torch.equal(groups, self._groups_in_order()):
             raise StartupError(
@@ -104,10 +128,22 @@ class Int4Projection(QuantizedProjection):
     def _fill(
         self, part: str, levels: Tensor, zeros: Tensor, scales: Tensor, order: Tensor | None
     ) -> None:
-        if self.orders is not None and order is not None:
-            self.orders[list(self.parts).index(part)] = order
-            levels = levels[order]
+        """From a whole layer: [inputs, outputs] levels, and [groups, outputs] zeros and scales."""
+        own, rows = self._share.inputs, self.shares[part].rows
+        zeros, scales = zeros[:, rows], scales[:, rows]
+        places = torch.arange(self._stored.start, self._stored.stop, device=levels.device)
+        is_padding = (places < own.start) | (places >= own.stop)
+        places = places.clamp(max=self._whole_inputs - 1)
+        groups = places // self._group_size
+        if self.quantization.act_order and order is not None:
+            places = sources = order[places]
+        else:
+            sources = (places - own.start).clamp(0, self.inputs - 1)
+        if self.orders is not None:
+            self.orders[list(self.parts).index(part)] = sources
+        levels = levels[:, rows][places]
+        levels[is_padding] = zeros[groups[is_padding]]
         weight = Int4Weight(self.words, self.scales).columns(self.columns[part])
         # A group that is larger than the kernel's is stored as several.
-        groups = self._groups_in_order()[:: weight.group_size].to(levels.device)
+        groups = groups[:: weight.group_size]
         weight.fill(levels, zeros[groups], scales[groups])

@@ -18,6 +18,7 @@ class QuantizedProjection(Projection, ABC):
     def __init__(self, plain: Projection, quantization: Quantization) -> None:
         super().__init__(plain.inputs, plain.parts, plain.bias is not None)
         del self.weight
+        self.shares = plain.shares
         self.quantization, self.outputs = quantization, sum(self.parts.values())
         ends = accumulate(self.parts.values())
         self.columns = {
