@@ -16,7 +16,7 @@ MIXED = [1, 0, 2, 2, 4, 3, 0, 1]
 
 
 def run(implementation, slots, dtype, rows=None, inputs=72, widths=(136, 24, 24), ranks=RANKS):
-    """The output, and what it should be. Whatever of the pool is no adapter's holds NaN."""
+    """The output, and what it should be. Whatever of the pool no row uses holds NaN."""
     rows = rows or len(slots)
     x, y = normal(rows, inputs, dtype=dtype), normal(rows, sum(widths), dtype=dtype, seed=1)
     max_rank = max(map(max, ranks))
@@ -31,7 +31,7 @@ def run(implementation, slots, dtype, rows=None, inputs=72, widths=(136, 24, 24)
             a = normal(rank, inputs, dtype=dtype, seed=slot) / inputs**0.5
             b = normal(rank, widths[part], dtype=dtype, seed=part + 9) / (2 + 2 * rank) ** 0.5
             values = torch.cat([a.flatten(), b.flatten()])
-            pool[slot - 1, offset : offset + len(values)] = values
+            pool[slot - 1, offset : offset + len(values)] = values if own.any() else torch.nan
             table[part, slot] = int32([offset, rank, torch.tensor(scale).view(torch.int32)])
             offset += len(values) + -len(values) % 16
             out[own] += x[own].double() @ a.double().T @ b.double() * scale
@@ -51,6 +51,11 @@ def test_each_row_gets_its_own_adapter(implementation, dtype):
     actual, expected = run(implementation, MIXED, dtype)
     assert_adapted(actual, expected)
     assert_identical(actual[[1, 5, 6]].double(), expected[[1, 5, 6]])
+
+
+def test_more_slots_than_one_product_takes_and_an_idle_one_that_holds_nan():
+    ranks, slots = [(3,)] * 11, [11, 1, 0, 10, 9, 2]
+    assert_adapted(*run(add_low_rank_triton, slots, torch.float16, widths=(32,), ranks=ranks))
 
 
 def test_tiles_of_many_rows_that_straddle_blocks():
