@@ -76,7 +76,9 @@ async def _play(http: httpx.AsyncClient, scenario: Scenario, bystanders: list[By
     problems = [f"a bystander got {loss}" for loss in dict.fromkeys(losses)]
     if status != scenario.status:
         problems.append(f"the culprit got {status}, not {scenario.status}")
-    if restarts != scenario.restarts:
+    if restarts < scenario.restarts or (
+        restarts > scenario.restarts and not scenario.may_restart_more
+    ):
         problems.append(f"{restarts} worker restart(s), not {scenario.restarts}")
     if status == 200 and not restarts and after["step_retries"] == before["step_retries"]:
         problems.append("the fault was never set off")

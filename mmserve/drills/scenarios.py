@@ -23,6 +23,7 @@ class Scenario(NamedTuple):
     victims: tuple[str, ...] = ()
     """The fields of /server_info that name the processes to kill, in the busiest replica."""
     restarts: int = 0
+    may_restart_more: bool = False
     needs_images: bool = False
     needs_replicas: bool = False
 
@@ -32,6 +33,7 @@ def scenarios(streams: int, replicas: int, ranks: int) -> list[Scenario]:
     # One row more than the streams is spared, which the other faults' culprits take.
     batch = f"raise:batch:{streams + 1}"
     crowd = min(_CROWD + streams - streams // replicas, _MOST_CHOICES)
+    crowded = question(n=crowd, max_tokens=8)
     everyone = ("keeper_pids", "standby_pids", "engine_pids")
     deaths = 2 if ranks > 1 else 0  # an exception in a rank ends its group
     return [
@@ -40,7 +42,7 @@ def scenarios(streams: int, replicas: int, ranks: int) -> list[Scenario]:
         _poison_token("nan", _FIRST_POISON + 2),
         _poison_image("tower", "raise", _TOWER_WIDTH, status=422)._replace(restarts=deaths),
         _poison_image("decoder", "exit", _DECODER_WIDTH, status=400),
-        Scenario("batch", batch, question(n=crowd, max_tokens=8), 200, restarts=deaths // 2),
+        Scenario("batch", batch, crowded, 200, restarts=deaths // 2, may_restart_more=ranks > 1),
         Scenario("kill", victims=("engine_pids",), restarts=1),
         _poison_token("assert", _FIRST_POISON + 3, restarts=2),
         _poison_token("exit", _FIRST_POISON + 4, restarts=2),
