@@ -72,7 +72,9 @@ class Settings(Struct, frozen=True, kw_only=True):
         ]
         | None
     ) = None
-    image_cache_tiles: Annotated[int, _flag("tiles whose features stay cached", ge=1)] = 256
+    image_cache_tiles: (
+        Annotated[int, _flag("tiles whose features stay cached; 256 if they fit", ge=1)] | None
+    ) = None
     image_decoders: Annotated[int, _flag("processes that decode images", ge=1)] | None = None
     video_decoders: Annotated[int, _flag("processes that decode videos", ge=1)] | None = None
     disable_radix_cache: Annotated[bool, _flag("reuse no prefix", "--disable-radix")] = False

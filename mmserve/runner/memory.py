@@ -1,9 +1,10 @@
 """The memory plan: everything else is counted first, and the KV cache gets the rest."""
 
 import logging
-from math import prod
+from math import inf, prod
 
 import torch
+from msgspec import structs
 
 from mmserve.engine.pages import PAGE_SIZE, pages_for
 from mmserve.errors import StartupError
@@ -29,6 +30,10 @@ _PYTHON_PROCESS_BYTES = 300 * MIB
 _STAGING_BYTES = 512 * MIB
 _STEP_FLOPS = 60e12  # about 100 ms on an H100, which bounds the gap between a stream's tokens
 _TOWER_TILES, _TOWER_PATCHES = 16, 16384  # in one pass, which bounds its memory
+_CACHED_TILES = 256
+_LEAST_CACHE_TOKENS = 4096
+_THRIFTY = {"mem_fraction_static": 0.95, "chunked_prefill_size": 1024, "image_cache_tiles": 32}
+_THRIFTY_TILES = 4
 _CPU_STEP_TOKENS = 512
 _CPU_CACHE_TOKENS = 65536
 _MOST_NARROWED_BYTES = 2048 * MIB  # which take a new worker 15 s to make
@@ -50,6 +55,28 @@ def feature_shape(spec: ModelSpec, tiles: int) -> tuple[int, int, int]:
 def plan_memory(
     settings: Settings, spec: ModelSpec, model: Model, budget: int | None = None
 ) -> MemoryPlan:
+    """Where the usual sizes would leave too little KV, those that no flag has set are lowered."""
+    plan = _plan(settings, spec, model, budget, _TOWER_TILES)
+    least_tokens = min(_LEAST_CACHE_TOKENS, spec.context_length, settings.max_total_tokens or inf)
+    if plan.device != "cpu" and plan.pages * PAGE_SIZE < least_tokens:
+        thrifty = {name: getattr(settings, name) or size for name, size in _THRIFTY.items()}
+        plan = _plan(structs.replace(settings, **thrifty), spec, model, budget, _THRIFTY_TILES)
+        if plan.pages > 0:
+            flags = (f"--{name.replace('_', '-')} {size}" for name, size in thrifty.items())
+            log.warning("The model barely fits, so it is planned with %s.", ", ".join(flags))
+    if plan.pages < 1:
+        raise StartupError(_explain_shortfall(plan, settings.seats))
+    if plan.fp8_cache and spec.decoder.qkv_bias:
+        log.warning(
+            "This model adds a bias to its keys, as Qwen2 and Qwen2.5 do. Many of those answer "
+            "nonsense with --kv-cache-dtype fp8: compare its answers with and without the flag."
+        )
+    return plan
+
+
+def _plan(
+    settings: Settings, spec: ModelSpec, model: Model, budget: int | None, most_tower_tiles: int
+) -> MemoryPlan:
     device = select_device(settings.device)
     on_gpu = device.type == "cuda"
     dtype_name = _select_dtype(settings.dtype, spec, on_gpu)
@@ -58,16 +85,13 @@ def plan_memory(
     cache_dtype = torch.float8_e4m3fn if fp8_cache else dtype
     if on_gpu:
         _require_fp8(spec, fp8_cache, device)
-    if fp8_cache and spec.decoder.qkv_bias:
-        log.warning(
-            "This model adds a bias to its keys, as Qwen2 and Qwen2.5 do. Many of those answer "
-            "nonsense with --kv-cache-dtype fp8: compare its answers with and without the flag."
-        )
     rows, vision = settings.max_running_requests, spec.vision
     step_tokens = settings.chunked_prefill_size or _step_tokens(spec, rows, on_gpu)
-    feature_tiles = max(settings.image_cache_tiles, vision.max_tiles) if vision else 0
+    feature_tiles = (
+        max(settings.image_cache_tiles or _CACHED_TILES, vision.max_tiles) if vision else 0
+    )
     most_tokens = step_tokens + spec.two_way_rows
-    tower_tiles = _tower_tiles(spec) if on_gpu else 1
+    tower_tiles = _tower_tiles(spec, most_tower_tiles) if on_gpu else 1
     staging = 0
     if vision:
         largest = 3 * settings.max_image_pixels, vision.most_staged_bytes(dtype.itemsize)
@@ -115,10 +139,7 @@ def plan_memory(
         (budget - sum(table.values())) // page_bytes(spec, cache_dtype) - 1,
         _useful_pages(settings, spec, on_gpu),
     )
-    table = {name: size for name, size in table.items() if size}
-    if pages < 1:
-        raise StartupError(_explain_shortfall(table, budget, settings.seats))
-    table["KV cache"] = (pages + 1) * page_bytes(spec, cache_dtype)
+    table["KV cache"] = (pages + 1) * page_bytes(spec, cache_dtype) if pages > 0 else 0
     return MemoryPlan(
         device=str(device),
         device_name=torch.cuda.get_device_name(device) if on_gpu else "CPU",
@@ -131,7 +152,7 @@ def plan_memory(
         tower_tiles=tower_tiles,
         staging_bytes=staging,
         budget_bytes=budget,
-        table=tuple(table.items()),
+        table=tuple((name, size) for name, size in table.items() if size),
         fp8_cache=fp8_cache,
         narrows_weights=bool(narrowed),
     )
@@ -166,9 +187,9 @@ def _select_dtype(name: str, spec: ModelSpec, on_gpu: bool) -> str:
     return "bfloat16" if has_bfloat16 and not is_float16 else "float16"
 
 
-def _tower_tiles(spec: ModelSpec) -> int:
+def _tower_tiles(spec: ModelSpec, most: int) -> int:
     patches = spec.vision.encoder.positions if isinstance(spec.vision, TiledFamily) else 1
-    return max(1, min(_TOWER_TILES, _TOWER_PATCHES // patches))
+    return max(1, min(most, _TOWER_PATCHES // patches))
 
 
 def _step_tokens(spec: ModelSpec, rows: int, on_gpu: bool) -> int:
@@ -207,7 +228,8 @@ def _useful_pages(settings: Settings, spec: ModelSpec, on_gpu: bool) -> int:
     return pages_for(max(spec.context_length, _CPU_CACHE_TOKENS))
 
 
-def _explain_shortfall(table: dict[str, int], budget: int, seats: int) -> str:
+def _explain_shortfall(plan: MemoryPlan, seats: int) -> str:
+    table, budget = dict(plan.table), plan.budget_bytes
     parts = ", ".join(f"{name} {size / 2**30:.2f}" for name, size in table.items())
     who = "the server" if seats == 1 else f"each of the {seats} workers"
     return (

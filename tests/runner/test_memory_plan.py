@@ -22,10 +22,12 @@ def plan(tmp_path, monkeypatch):
     monkeypatch.setattr("mmserve.runner.memory.select_device", lambda _: torch.device("cuda", 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "GPU")
 
-    def plan(free=TOTAL, kv_heads=8, **flags):
+    def plan(free=TOTAL, kv_heads=8, layers=32, **flags):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free, TOTAL))
         shape = {"vocab_size": 128256, "intermediate_size": 14336, "max_position_embeddings": 8192}
-        LlamaConfig(num_key_value_heads=kv_heads, **shape).save_pretrained(tmp_path)
+        LlamaConfig(
+            num_key_value_heads=kv_heads, num_hidden_layers=layers, **shape
+        ).save_pretrained(tmp_path)
         settings = Settings(load_format="dummy", dtype="bfloat16", **flags)
         spec = read_spec(settings, tmp_path)
         return plan_memory(settings, spec, Model(spec))
@@ -60,6 +62,15 @@ def test_thousands_of_rows_take_their_scratch_from_the_kv_cache(plan):
 
 def test_max_total_tokens_caps_the_cache(plan):
     assert plan(max_total_tokens=4096).pages * PAGE_SIZE == 4096
+
+
+def test_a_model_that_barely_fits_gets_thriftier_defaults_but_keeps_its_flags(plan, caplog):
+    assert plan(layers=140).step_tokens == 2048 and "barely fits" not in caplog.text
+    tight = plan(layers=156)
+    assert tight.step_tokens == 1024 and "--mem-fraction-static 0.95" in caplog.text
+    assert 0.9 * TOTAL < planned(tight) <= 0.95 * TOTAL and "standby worker" in dict(tight.table)
+    assert plan(layers=156, chunked_prefill_size=512).step_tokens == 512
+    assert planned(plan(layers=156, mem_fraction_static=0.9)) <= 0.9 * TOTAL
 
 
 def test_what_cannot_fit_says_which_flags_to_change(plan):
