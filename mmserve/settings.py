@@ -58,6 +58,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     allowed_origins: Annotated[
         tuple[str, ...], _flag("the origins whose pages may call the server (CORS), or *")
     ] = ()
+    load_report: Annotated[
+        Literal["sglang", "vllm"], _flag("the router whose shape /get_load has")
+    ] = "sglang"
 
     # The engine
     context_length: Annotated[int, _flag("most tokens of prompt and answer", ge=2)] | None = None

@@ -13,9 +13,10 @@ from mmserve.api import wire
 from mmserve.api.adapters import LoadAdapter, UnloadAdapter, adapter_routes
 from mmserve.api.chat import ChatCompletion, ChatRequest
 from mmserve.api.completions import Completion, CompletionRequest
-from mmserve.api.control import AbortRequest, control_routes
+from mmserve.api.control import AbortRequest, OnAbort, control_routes
 from mmserve.api.exchange import Exchange
 from mmserve.api.generate import Generate, GenerateRequest
+from mmserve.api.load import load_routes
 from mmserve.api.metrics import metrics_routes
 from mmserve.api.middleware import add_middleware
 from mmserve.api.openapi import describe, takes
@@ -32,7 +33,7 @@ _SCHEMAS: list[type[BaseModel]] = [
 ]
 
 
-def build_app(service: Service) -> FastAPI:
+def build_app(service: Service, on_abort: OnAbort = lambda _: None) -> FastAPI:
     app = FastAPI(title="mmserve", version=__version__, redoc_url=None)
     app.state.large_bodies = asyncio.Lock()
 
@@ -72,8 +73,9 @@ def build_app(service: Service) -> FastAPI:
     add_middleware(app, service)
     app.include_router(metrics_routes(service))
     app.include_router(status_routes(service))
+    app.include_router(load_routes(service))
     app.include_router(adapter_routes(service))
     app.include_router(token_routes(service))
-    app.include_router(control_routes(service))
+    app.include_router(control_routes(service, on_abort))
     describe(app, _SCHEMAS)
     return app

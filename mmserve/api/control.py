@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Any
 
@@ -25,13 +26,16 @@ _MAX_FLUSH_WAIT = 3600
 _POLL_SECONDS = 0.05
 _BUSY: dict[int | str, Any] = {400: {"description": "Requests are running, or a bad timeout"}}
 
+OnAbort = Callable[[str | None], None]
+"""Passes an abort on to other servers behind the same address."""
+
 
 class AbortRequest(Schema):
     rid: Annotated[str, Field(max_length=512)] = ""
     abort_all: bool = False
 
 
-def control_routes(service: Service) -> APIRouter:
+def control_routes(service: Service, on_abort: OnAbort) -> APIRouter:
     router = APIRouter()
     # A quota of its own, since a server that is full or draining is when an abort matters most.
     quota = Quota(msgspec.structs.replace(service.settings, max_queued_bytes=16 * MIB))
@@ -53,7 +57,9 @@ def control_routes(service: Service) -> APIRouter:
     async def abort(body: AbortRequest, _: Lease) -> None:
         if not body.rid and not body.abort_all:
             raise InvalidRequest("rid", "is required, unless abort_all is true")
-        service.abort(None if body.abort_all else body.rid)
+        name = None if body.abort_all else body.rid
+        service.abort(name)
+        on_abort(name)
 
     @router.post("/abort_request", response_class=Response, **takes(AbortRequest))
     async def abort_request(request: Request) -> Response:

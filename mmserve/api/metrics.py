@@ -46,6 +46,7 @@ class _Gauges(Collector):
             ("vllm:num_requests_running", "Requests that the engine runs", load.running),
             ("vllm:num_requests_waiting", "Live requests that do not run", waiting),
             ("vllm:kv_cache_usage_perc", "The share of the KV cache in use, 0 to 1", usage),
+            ("sglang:num_running_reqs", "The same as vllm:num_requests_running", load.running),
             ("sglang:num_queue_reqs", "The same as vllm:num_requests_waiting", waiting),
             ("sglang:token_usage", "The same as vllm:kv_cache_usage_perc", usage),
             ("mmserve_queued_bytes", "What counts against --max-queued-bytes", service.quota.bytes),

@@ -19,7 +19,7 @@ from mmserve.errors import Unauthorized
 from mmserve.service import Service
 from mmserve.supervisor.metrics import Metrics
 
-_OPEN_PATHS = frozenset({"/health", "/health_generate", "/ready", "/metrics"})
+_OPEN_PATHS = frozenset({"/health", "/health_generate", "/ready", "/metrics", "/get_load"})
 _FIT_FOR_A_LOG = re.compile(rb"[!-~]{1,128}")
 
 

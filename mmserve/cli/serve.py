@@ -3,7 +3,6 @@
 import argparse
 import logging
 import os
-import re
 import signal
 import socket
 import sys
@@ -13,9 +12,9 @@ import uvloop
 
 from mmserve import __version__
 from mmserve.allocator import importing, reuse_freed_memory
+from mmserve.api_key import take_key
 from mmserve.cli.flags import add_settings, read_settings
 from mmserve.cli.sglang_flags import add_sglang_flags
-from mmserve.errors import StartupError
 from mmserve.faults import parse_faults
 from mmserve.launcher import TETHER
 from mmserve.settings import KEY_VARIABLE, Settings
@@ -32,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    arguments.api_key = _take_key(arguments.api_key)
+    arguments.api_key = take_key(arguments.api_key)
     settings = read_settings(arguments)
     parse_faults(settings.inject_fault)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
@@ -44,18 +43,6 @@ def run(arguments: argparse.Namespace) -> None:
     with claim_port(settings.host, settings.port) as listener:
         print(f"mmserve {__version__} is starting {settings.model_path}", file=sys.stderr)
         uvloop.run(_serve(settings, listener))
-
-
-def _take_key(flag: str | None) -> str | None:
-    inherited = os.environ.pop(KEY_VARIABLE, None)  # the children have no use for it
-    key = inherited if flag is None else flag
-    # An empty key is a secret that failed to arrive, and must not leave the server open.
-    if key is not None and not re.fullmatch(r"[!-~]+", key):
-        raise StartupError(
-            f"the API key (--api-key or ${KEY_VARIABLE}) is empty, or holds a space, "
-            "a line break or a non-ASCII character"
-        )
-    return key
 
 
 def _exit_with_stdin() -> None:

@@ -8,18 +8,16 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, Self
 
-import msgspec
-
-from mmserve.errors import StartupError
-from mmserve.faults import parse_faults
 from mmserve.library.answers import Answer, OnText, Stream
 from mmserve.library.host import Host
-from mmserve.settings import DEFAULT_MODEL, Settings
+from mmserve.library.options import read_settings
+from mmserve.settings import DEFAULT_MODEL
 
 Messages = str | Sequence[dict[str, Any]]
 Prompt = str | Sequence[int]
 
-_HTTP_OPTIONS = ("host", "port", "api_key", "allowed_origins")
+_HTTP_OPTIONS = ("host", "port", "api_key", "allowed_origins", "load_report")
+_REFUSED = dict.fromkeys(_HTTP_OPTIONS, "an Engine listens on no port")
 
 
 class Engine:
@@ -33,7 +31,7 @@ class Engine:
     """
 
     def __init__(self, model_path: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> None:
-        self._host = Host(_read_settings(options | {"model_path": model_path}))
+        self._host = Host(read_settings(options | {"model_path": model_path}, _REFUSED))
         weakref.finalize(self, self._host.close)  # also when the interpreter exits
 
     def __enter__(self) -> Self:
@@ -85,24 +83,3 @@ def _wait(future: Future[Answer]) -> Answer:
         return future.result()
     finally:
         future.cancel()  # after Ctrl-C
-
-
-def _read_settings(options: dict[str, Any]) -> Settings:
-    for name in options:
-        if name in _HTTP_OPTIONS:
-            raise StartupError(f"{name} is for `mmserve serve`: an Engine listens on no port")
-        if name not in Settings.__struct_fields__:
-            raise StartupError(f"{name} is not an option of the server")
-    try:
-        settings = msgspec.convert({k: _without_paths(v) for k, v in options.items()}, Settings)
-    except msgspec.ValidationError as error:
-        problem, _, place = str(error).partition(" - at `$.")
-        raise StartupError(f"{place.rstrip('`')}: {problem}") from None
-    parse_faults(settings.inject_fault)
-    return settings
-
-
-def _without_paths(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_without_paths(each) for each in value]
-    return os.fspath(value) if isinstance(value, os.PathLike) else value

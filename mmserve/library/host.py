@@ -38,6 +38,10 @@ class Host:
             self.close()
             raise
 
+    @property
+    def is_failing(self) -> bool:
+        return self._running.done() or self.service.state == "failing"
+
     def submit(self, work: Callable[[], Awaitable[T]]) -> Future[T]:
         """From any thread. Cancelling the future cancels the work."""
         if os.getpid() != self._pid:

@@ -1,27 +1,51 @@
 """Requests that killed workers, remembered for a while so that they cannot do it again."""
 
 import time
+from collections.abc import Callable
+from operator import itemgetter
+from typing import TYPE_CHECKING
 
-from mmserve.intake.draft import Order
+if TYPE_CHECKING:
+    from mmserve.intake.draft import Order
 
 MAX_ENTRIES = 4096
+
+Bans = dict[bytes, float]
+"""The seconds that each fingerprint has left, which mean the same on any machine's clock."""
 
 
 class Quarantine:
     def __init__(self, seconds: float) -> None:
+        self.on_add: Callable[[Bans], None] = lambda _: None
         self._seconds = seconds
         self._expiry: dict[bytes, float] = {}  # soonest first
 
-    def add(self, order: Order) -> None:
+    def add(self, order: "Order") -> None:
         self._expiry.pop(order.fingerprint, None)
         self._expiry[order.fingerprint] = time.monotonic() + self._seconds
         self._prune()
+        self.on_add({order.fingerprint: self._seconds})
+
+    def adopt(self, bans: Bans) -> Bans:
+        """Takes over another quarantine's bans, and returns those that are new here."""
+        self._prune()
+        new = {key: seconds for key, seconds in bans.items() if key not in self._expiry}
+        if new:
+            now = time.monotonic()
+            expiry = self._expiry | {key: now + seconds for key, seconds in new.items()}
+            self._expiry = dict(sorted(expiry.items(), key=itemgetter(1)))
+        return new
+
+    def bans(self) -> Bans:
+        self._prune()
+        now = time.monotonic()
+        return {key: expiry - now for key, expiry in self._expiry.items()}
 
     def __len__(self) -> int:
         self._prune()
         return len(self._expiry)
 
-    def __contains__(self, order: Order) -> bool:
+    def __contains__(self, order: "Order") -> bool:
         return len(self) > 0 and order.fingerprint in self._expiry  # a fingerprint takes a hash
 
     def _prune(self) -> None:

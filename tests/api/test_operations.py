@@ -21,7 +21,7 @@ from tests.checkpoints import picture
 from tests.servers import data_url, generate_body
 from tests.tools.commands import refusal
 
-PROBES = {"/health", "/health_generate", "/ready", "/metrics"}
+PROBES = {"/health", "/health_generate", "/ready", "/metrics", "/get_load"}
 
 
 def without_key(server, method, path, **headers):
