@@ -24,7 +24,11 @@ def pytest_collection_modifyitems(items):
         folder = item.path.parent.name
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         model = parameters.get("folder") or parameters.get("family") or ""
-        group = folder if folder in ("api", "recovery", "tools") else f"{item.path.stem}-{model}"
+        group = (
+            folder
+            if folder in ("api", "deploy", "recovery", "tools")
+            else f"{item.path.stem}-{model}"
+        )
         if item.path.stem != "test_half_precision" and folder != "kernels":
             item.add_marker(pytest.mark.xdist_group(group))
 

@@ -23,6 +23,11 @@ from tests.servers import serve
 from tests.tools.commands import CHECKOUT, HOUSE
 
 NOT_RUN = {
+    ("docs/deploy.md", "docker "): "needs a Docker engine",
+    ("docs/deploy.md", "kubectl "): "needs a cluster",
+    ("docs/deploy.md", "launch_router"): "tests/deploy/test_routers.py runs it",
+    ("docs/deploy.md", "pip install"): "the tests' own environment has this extra",
+    ("docs/deploy.md", "serve run"): "tests/deploy/test_ray_cluster.py runs it",
     ("docs/original-llava.md", "save_file"): "tests/models/test_original_llava.py runs it",
     ("docs/performance.md", "python geometries.py"): "the script is outside the repository",
     ("docs/performance.md", "python load.py"): "the script is outside the repository",
