@@ -41,6 +41,7 @@ class FeatureCache:
         self._idle_tiles = 0
         self._staged_bytes = 0
         self._wanted: list[bytes] = []
+        self._offered: dict[bytes, Any] = {}
         self.hits = self.misses = 0
 
     @property
@@ -69,7 +70,12 @@ class FeatureCache:
     def take_wanted(self) -> list[bytes]:
         """The digests whose pixels the front should send."""
         wanted, self._wanted = self._wanted, []
+        self._offered.clear()
         return wanted
+
+    def offer(self, digest: bytes, pixels: Any) -> None:
+        """Pixels that nobody has asked for. They are dropped unless the next plan wants them."""
+        self._offered[digest] = pixels
 
     def deliver(self, digest: bytes, pixels: Any) -> None:
         features = self._by_digest.get(digest)
@@ -105,7 +111,9 @@ class FeatureCache:
             image.digest, image.layout, slots, stages, staged
         )
         self._staged_bytes += staged
-        self._wanted.append(image.digest)
+        features.pixels = self._offered.pop(image.digest, None)
+        if features.pixels is None:
+            self._wanted.append(image.digest)
         self.misses += 1
         return features
 

@@ -14,6 +14,7 @@ from mmserve_vision.layout import Size
 
 _PIXEL_BYTES = 1024 * MIB
 _PIXEL_FILES = 512
+_SMALL_BYTES = 16 * MIB
 _KNOWN_SIZES = 16384
 
 
@@ -72,6 +73,14 @@ class Pictures:
                 use(size, descriptor)
             finally:
                 self._keep_pixels(picture, size, descriptor)
+
+    def lend_if_new(self, picture: Picture) -> tuple[Size, int] | None:
+        """The pixels of a small image that no worker has had, valid until the next `await`."""
+        size, descriptor = self._pixels.get(picture, (None, -1))
+        if not size or picture.was_sent or 3 * size[0] * size[1] > _SMALL_BYTES:
+            return None
+        picture.was_sent = True
+        return size, descriptor
 
     def _decode(self, picture: Picture, request: str) -> Awaitable[tuple[Size, int]]:
         if picture.video:

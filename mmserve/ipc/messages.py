@@ -118,6 +118,13 @@ class Fatal(Message):
 # Serving
 
 
+class Pixels(Message):
+    """Comes with the descriptor of a memfd that holds packed RGB rows."""
+
+    digest: bytes
+    size: Size
+
+
 class Submit(Message):
     id: int
     request: Request
@@ -125,6 +132,8 @@ class Submit(Message):
     """Tokens that an earlier worker produced."""
     alone_until: int = 0
     """A suspect runs alone until it is computed up to this position."""
+    pixels: Pixels | None = None
+    """Of an image that the worker is likely to ask for at once."""
 
 
 class Abort(Message):
@@ -145,13 +154,6 @@ class Mask(Message):
 
 class NeedPixels(Message):
     digests: list[bytes]
-
-
-class Pixels(Message):
-    """Comes with the descriptor of a memfd that holds packed RGB rows."""
-
-    digest: bytes
-    size: Size
 
 
 class AddAdapter(Message):

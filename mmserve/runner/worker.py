@@ -53,6 +53,7 @@ _CAPTURE_SHARE = 0.2  # of the time, while a replacement is already serving
 class _Uploaded(NamedTuple):
     digest: bytes
     picture: Picture
+    submission: Submit | None = None
 
 
 class Filled(NamedTuple):
@@ -142,6 +143,9 @@ class Worker:
         message, descriptors = self._channel.receive()
         if isinstance(message, Pixels):
             message = _Uploaded(message.digest, self._uploader.upload(descriptors[0], message.size))
+        elif isinstance(message, Submit) and (pixels := message.pixels):
+            picture = self._uploader.upload(descriptors[0], pixels.size)
+            message = _Uploaded(pixels.digest, picture, message)
         elif isinstance(message, AddAdapter):
             message = AdapterPool.map(message.adapter, descriptors[0])
         close_all(descriptors)
@@ -166,8 +170,11 @@ class Worker:
                 self._engine.set_mask(message)
             case Activate():
                 self._take_over(message)
-            case _Uploaded(digest, picture):
+            case _Uploaded(digest, picture, None):
                 self._scheduler.features.deliver(digest, picture)
+            case _Uploaded(digest, picture, Submit() as submission):
+                self._scheduler.features.offer(digest, picture)
+                self._engine.submit(submission)
             case Mapped():
                 self._adapters[message.packed.digest] = message
             case DropAdapter():

@@ -3,7 +3,8 @@
 import asyncio
 
 from mmserve.intake.draft import Order
-from mmserve.ipc.messages import Abort, AddAdapter, DropAdapter, Load, MemoryPlan, Message
+from mmserve.intake.pictures import Pictures
+from mmserve.ipc.messages import Abort, AddAdapter, DropAdapter, Load, MemoryPlan, Message, Pixels
 from mmserve.supervisor.blame import Verdict
 from mmserve.supervisor.handles import Outage, Worker
 from mmserve.supervisor.journal import Generation
@@ -43,15 +44,22 @@ class Replica:
         if self.worker:
             self.worker.send(message)
 
-    def submit(self, generation: Generation) -> None:
-        """Raises OSError if its adapter cannot be passed on."""
+    def submit(self, generation: Generation, pictures: Pictures) -> None:
+        """Raises OSError if its adapter or its pixels cannot be passed on."""
         if not (worker := self.worker):
             return
         adapter = generation.order.adapter
         if adapter and adapter.packed.digest not in self._sent_adapters:
             worker.send(AddAdapter(adapter.packed), [adapter.descriptor])
             self._sent_adapters.add(adapter.packed.digest)
-        worker.send(generation.submission())
+        submission, images = generation.submission(), generation.order.request.images
+        # An idle worker would only wait for them. A busy one asks once it has the room.
+        first = images[0].digest if images and len(self.live) == 1 else None
+        if first and (lent := pictures.lend_if_new(generation.order.pictures[first])):
+            submission.pixels = Pixels(first, lent[0])
+            worker.send(submission, [lent[1]])
+        else:
+            worker.send(submission)
         if generation.mask:
             worker.send(generation.mask)
 

@@ -150,9 +150,9 @@ class Supervisor:
 
     def _submit(self, replica: Replica, generation: Generation) -> None:
         try:
-            replica.submit(generation)
+            replica.submit(generation, self._pictures)
         except OSError as error:
-            self._fail_and_log(generation, Unavailable(f"cannot pass on the adapter: {error}"))
+            self._fail_and_log(generation, Unavailable(f"cannot pass it to the engine: {error}"))
 
     def _forget(self, generation: Generation, tell_worker: bool) -> None:
         del self._live[generation.id]

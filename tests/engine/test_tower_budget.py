@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.engine.device import pixels_of
 from tests.engine.rig import Rig, picture, request, text
 
 # A tile's cost and a step's budget are those that a worker derives for the model on a GPU.
@@ -24,6 +25,20 @@ def test_a_lone_image_request_gets_its_first_token_from_one_step(model, lead):
     rest = length - lead - request(image).prompt_length
     rig.serve(request(text(lead), image, text(rest), new=1))
     assert costs(rig) == [length + image[1].tiles * tile_cost]
+
+
+def test_offered_pixels_are_not_asked_for_and_are_kept_for_one_turn_only():
+    rig, (used, unused) = Rig(), (picture(name) for name in "ab")
+    for digest, _ in used, unused:
+        rig.scheduler.features.offer(digest, pixels_of(digest))
+    first = rig.submit(request(used, new=1))
+    rig.turn_and_ask()
+    assert not rig.wanted and costs(rig) == [10 + 20]
+    second = rig.submit(request(unused, new=1))
+    rig.turn_and_ask()
+    assert rig.wanted == [b"b"]
+    rig.finish()
+    rig.assert_undisturbed(first, second)
 
 
 def test_long_text_is_computed_while_the_pixels_travel():
