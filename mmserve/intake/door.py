@@ -13,7 +13,7 @@ from mmserve.errors import InvalidRequest, OverLimit
 from mmserve.intake.adapters import Adapters
 from mmserve.intake.draft import Draft, ImageInput, Order, TextRules
 from mmserve.intake.fetcher import Fetcher
-from mmserve.intake.grammars import Grammar, Grammars, Match
+from mmserve.intake.grammars import Grammar, Grammars, Match, Standing
 from mmserve.intake.local_files import LocalFiles
 from mmserve.intake.media import MediaReader
 from mmserve.intake.parallel import in_parallel
@@ -67,8 +67,9 @@ class Door:
         admit = partial(self._admit, lease=lease, media=media, cache_tokens=cache_tokens)
         orders = await in_parallel(partial(admit, d, s) for d, s in zip(drafts, seeds, strict=True))
         masks: dict[Grammar, bytes] = {}
+        standing = Standing()
         for draft, choices in zip(drafts, orders, strict=True):
-            await self._constrain(draft, choices, masks, lease)
+            await self._constrain(draft, choices, masks, standing, lease)
         return [order for choices in orders for order in choices]
 
     async def tokenize(self, draft: Draft, lease: Lease) -> tuple[list[int], list[Layout]]:
@@ -83,7 +84,12 @@ class Door:
         return self._prompts.visible_ids(prompt.ids, images), layouts
 
     async def _constrain(
-        self, draft: Draft, orders: list[Order], masks: dict[Grammar, bytes], lease: Lease
+        self,
+        draft: Draft,
+        orders: list[Order],
+        masks: dict[Grammar, bytes],
+        standing: Standing,
+        lease: Lease,
     ) -> None:
         """Compiles a call's grammars one at a time, so that it cannot occupy every matcher."""
         if not draft.constraint:
@@ -99,13 +105,14 @@ class Door:
                 field, f"decides where the answer ends, so it cannot have {option}"
             )
         if grammar not in masks:
+            match = Match(grammar, draft.name, standing)
             try:
-                masks[grammar] = await self._grammars.allowed_tokens(Match(grammar, draft.name))
+                masks[grammar] = await self._grammars.allowed_tokens(match)
             except BadInput as error:
                 raise InvalidRequest(field, str(error)) from None
         lease.take(size=len(orders) * len(masks[grammar]))
         for order in orders:
-            order.grammar, order.first_mask = grammar, masks[grammar]
+            order.grammar, order.first_mask, order.standing = grammar, masks[grammar], standing
 
     async def _admit(
         self, draft: Draft, seed: int, lease: Lease, media: MediaReader, cache_tokens: int

@@ -10,7 +10,7 @@ import msgspec
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from mmserve.errors import InvalidRequest
-from mmserve.intake.grammars import Grammar
+from mmserve.intake.grammars import Grammar, Standing
 from mmserve.request import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS, Request
 from mmserve_vision.layout import Detail, Sizing
 from mmserve_vision.video.base import Pace
@@ -243,6 +243,7 @@ class Order:
     adapter: "Adapter | None" = None
     grammar: Grammar | None = None
     first_mask: bytes = b""
+    standing: Standing = field(default_factory=Standing)
 
     @cached_property
     def fingerprint(self) -> bytes:

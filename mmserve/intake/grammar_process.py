@@ -5,6 +5,7 @@ A process remembers the answers that it has seen, but any process can take up an
 
 import os
 import socket
+import time
 from collections import OrderedDict
 
 import llguidance
@@ -43,6 +44,8 @@ class Result(Struct, array_like=True):
     """A bit for each token id, in whole little-endian words of 32."""
     refusal: str | None = None
     has_forgotten: bool = False
+    seconds: float = 0
+    """Of the CPU, so that a busy machine makes no grammar look costly."""
 
 
 class _Spelling:
@@ -74,12 +77,15 @@ class _Matchers:
         self._kept: OrderedDict[int | None, tuple[llguidance.LLMatcher, int]] = OrderedDict()
 
     def work(self, job: Job, grammar: bytes | None) -> Result:
+        start = time.process_time()
         matcher, consumed = self._kept.pop(job.answer, (None, 0))
         if grammar is not None:
             matcher = self._compile(job.kind, grammar)
         elif matcher is None or consumed != job.start:
             return Result(has_forgotten=True)
         matcher.consume_tokens(job.tokens)
+        if job.answer is not None:  # catching up is owed to whoever made this process forget
+            start = time.process_time()
         mask = matcher.compute_bitmask()
         if matcher.is_error():
             raise ValueError(matcher.get_error())
@@ -91,7 +97,7 @@ class _Matchers:
         if bits[self._eos // 8] >> self._eos % 8 & 1:
             for id in self._ends:
                 bits[id // 8] |= 1 << id % 8
-        return Result(bytes(bits))
+        return Result(bytes(bits), seconds=time.process_time() - start)
 
     def _compile(self, kind: GrammarKind, grammar: bytes) -> llguidance.LLMatcher:
         # Verbose errors would quote the answer so far, and errors are logged.

@@ -1,16 +1,28 @@
-"""The pool that turns a grammar and an answer so far into the tokens that may follow."""
+"""The pools that turn a grammar and an answer so far into the tokens that may follow.
+
+Only running a grammar tells what it costs, so there are three lanes, each with its own processes.
+New grammars are tried in one, and answers go on in another. A call that is slow in either moves to
+the third, where it can hold up only its like.
+"""
 
 import asyncio
 import os
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from mmserve.intake.grammar_kinds import GrammarKind
 from mmserve.intake.grammar_process import Job, Result, Vocabulary
-from mmserve.intake.pool import BadInput, Pool, Trade
+from mmserve.intake.pool import BadInput, Hung, Pool, Trade
 from mmserve.intake.tokenizer import Tokenizer
 from mmserve.settings import Settings
+
+Lane = Literal["new", "running", "costly"]
+
+_COSTLY_SECONDS = 0.1
+_TRIAL_SECONDS = 1.0  # the longest that a job may keep a process of the first two lanes
 
 
 class Grammar(NamedTuple):
@@ -18,13 +30,29 @@ class Grammar(NamedTuple):
     text: bytes
 
 
+@dataclass
+class Standing:
+    """Shared by a call's answers, so that it is found out only once."""
+
+    is_costly: bool = False
+
+
 class Match:
     """One answer's way through its grammar. A process is sent only what it has not seen."""
 
-    def __init__(self, grammar: Grammar, request: str, answer: int | None = None) -> None:
-        self._grammar, self._answer, self.request = grammar, answer, request
+    def __init__(
+        self, grammar: Grammar, request: str, standing: Standing, answer: int | None = None
+    ) -> None:
+        self._grammar, self._answer = grammar, answer
+        self.request, self.standing = request, standing
         self.seen: dict[int, int] = {}
         """How many tokens each process has been sent, by its id."""
+
+    @property
+    def lane(self) -> Lane:
+        if self.standing.is_costly:
+            return "costly"
+        return "new" if self._answer is None else "running"
 
     def compose(self, tokens: Sequence[int], pid: int) -> tuple[Job, bytes | None]:
         text = None if pid in self.seen else self._grammar.text
@@ -33,24 +61,35 @@ class Match:
 
 
 class Grammars:
-    """Its processes start with the first request that has a grammar."""
+    """A lane's processes start with its first job."""
 
     def __init__(
         self, settings: Settings, tokenizer: Tokenizer, vocab_size: int, eos_ids: frozenset[int]
     ) -> None:
         self._seconds, self._tokenizer = settings.grammar_timeout, tokenizer
         self._vocab_size, self._eos_ids = vocab_size, eos_ids
-        self._pool: Pool | None = None
+        self._pools: dict[Lane, Pool] = {}
         self._starting = asyncio.Lock()
         self.size = min(max(2, len(os.sched_getaffinity(0)) // 4), 8)
 
     @property
     def pids(self) -> list[int]:
-        return self._pool.pids if self._pool else []
+        pools = (self._pools[lane] for lane in get_args(Lane) if lane in self._pools)
+        return [pid for pool in pools for pid in pool.pids]
 
     async def allowed_tokens(self, match: Match, tokens: Sequence[int] = ()) -> bytes:
         """Raises BadInput if the fault is the grammar's, and otherwise Unavailable."""
-        pool = self._pool or await self._start()
+        if not match.standing.is_costly:
+            with suppress(Hung):
+                return await self._ask(match, tokens)
+            match.standing.is_costly = True
+        return await self._ask(match, tokens)
+
+    async def close(self) -> None:
+        await asyncio.gather(*(pool.close() for pool in self._pools.values()))
+
+    async def _ask(self, match: Match, tokens: Sequence[int]) -> bytes:
+        pool = self._pools.get(match.lane) or await self._start(match.lane)
         ask = partial(pool.ask, partial(match.compose, tokens), match.request)
         result, _ = await ask()
         if result.has_forgotten:
@@ -58,33 +97,33 @@ class Grammars:
             result, _ = await ask()
         if result.refusal:
             raise BadInput(result.refusal)
+        match.standing.is_costly |= result.seconds > _COSTLY_SECONDS
         return bytes(result.mask)
 
-    async def close(self) -> None:
-        if self._pool:
-            await self._pool.close()
-
-    async def _start(self) -> Pool:
+    async def _start(self, lane: Lane) -> Pool:
         async with self._starting:
-            if not self._pool:
-                self._pool = Pool(await asyncio.to_thread(self._trade), self.size)
-                self._pool.start()
-        return self._pool
+            if lane not in self._pools:
+                self._pools[lane] = Pool(await asyncio.to_thread(self._trade, lane), self.size)
+                self._pools[lane].start()
+        return self._pools[lane]
 
-    def _trade(self) -> Trade:
+    def _trade(self, lane: Lane) -> Trade:
         original = self._tokenizer.original
         if original.eos_token_id is None or original.eos_token_id >= self._vocab_size:
             raise BadInput("the model has no end-of-text token, with which a grammar could end")
         size = max(self._vocab_size, max(self._tokenizer.ids) + 1)
         texts = self._tokenizer.ids - self._tokenizer.special_ids - {original.eos_token_id}
         textless = frozenset(range(size)) - texts
+        seconds, outcome = self._seconds, "(--grammar-timeout)"
+        if lane != "costly":
+            seconds, outcome = min(seconds, _TRIAL_SECONDS), "and goes on among the costly ones"
         return Trade(
             "mmserve.intake.grammar_process",
             Result,
             "grammar matcher",
-            self._seconds,
+            seconds,
             on_crash="the grammar crashed its matcher",
-            on_hang=f"the grammar took over {self._seconds:g} s for a token (--grammar-timeout)",
+            on_hang=f"the grammar took over {seconds:g} s for a token {outcome}",
             briefing=(
                 Vocabulary(size, original.eos_token_id, textless, self._eos_ids & textless),
                 original.backend_tokenizer.to_str().encode(),

@@ -42,6 +42,10 @@ class BadInput(Exception):
     pass
 
 
+class Hung(BadInput):
+    pass
+
+
 class _Crashed(BadInput):
     pass
 
@@ -60,7 +64,7 @@ class _Process(Child):
                 return await self.channel.receive()
         except TimeoutError:
             await self.end()
-            raise BadInput(self._trade.on_hang) from None
+            raise Hung(self._trade.on_hang) from None
         except EOFError:
             status = describe_exit(await self.end())
             raise _Crashed(f"{self._trade.on_crash} with {status}") from None

@@ -39,7 +39,7 @@ class Generation:
         """The worker deaths that it was present at, and that nobody has been convicted of."""
         self.alone_until = 0
         self.mask = Mask(id, 0, order.first_mask) if order.grammar else None
-        self.match = Match(order.grammar, order.name, id) if order.grammar else None
+        self.match = Match(order.grammar, order.name, order.standing, id) if order.grammar else None
         self.call, self.replica = call, 0
         self._stream = TextStream(tokenizer, order.text_rules)
 

@@ -5,11 +5,12 @@ import json
 import os
 import re
 import signal
+from contextlib import suppress
 
 import jsonschema
 import pytest
 
-from mmserve.intake.grammars import Grammar, Grammars, Match
+from mmserve.intake.grammars import Grammar, Grammars, Match, Standing
 from mmserve.intake.tokenizer import Tokenizer
 from mmserve.settings import Settings
 from tests.checkpoints import picture
@@ -116,7 +117,7 @@ def test_answers_survive_preemption_and_the_deaths_of_workers_and_matchers(serve
     server.assert_everything_came_back()
 
 
-def test_a_matcher_is_sent_only_what_it_lacks(checkpoint):
+def test_a_matcher_is_sent_only_what_it_lacks(checkpoint, monkeypatch):
     tokenizer, sent = Tokenizer(checkpoint("llava"), None), []
     ids, grammar = tokenizer.encode("abcd", False), Grammar("regex", b"abcd")
 
@@ -129,34 +130,72 @@ def test_a_matcher_is_sent_only_what_it_lacks(checkpoint):
     async def follow():
         grammars, match = (
             Grammars(Settings(), tokenizer, len(tokenizer.ids), frozenset()),
-            Watched(grammar, "", 1),
+            Watched(grammar, "", Standing(), 1),
         )
         try:
             for length in (1, 2, 3):
                 if length == 3:  # as if the process had dropped the answer for others
-                    await grammars.allowed_tokens(Match(grammar, "", 1))
+                    await grammars.allowed_tokens(Match(grammar, "", Standing(), 1))
                 mask = await grammars.allowed_tokens(match, ids[:length])
                 assert int.from_bytes(mask, "little") == 1 << ids[length]
         finally:
             await grammars.close()
 
+    monkeypatch.setattr("mmserve.intake.grammars._TRIAL_SECONDS", 60)
     asyncio.run(follow())
     assert sent == [(ids[:1], b"abcd"), (ids[1:2], None), (ids[2:3], None), (ids[:3], b"abcd")]
 
 
-def test_a_matcher_that_hangs_fails_one_request_and_stalls_no_other(server):
+def signal_all(pids, number):
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+
+def test_a_grammar_that_hangs_fails_one_request_and_stalls_no_other(server):
+    size = Grammars(Settings(), None, 0, frozenset()).size
+    assert server.post(body(regex="ok")).json()["text"] == "ok"
+    signal_all(new := server.info()["grammar_pids"][:size], signal.SIGSTOP)
     stream = server.events(body(regex=LONG))
-    next(stream)
-    for pid in (stopped := server.info()["grammar_pids"]):
-        os.kill(pid, signal.SIGSTOP)
+    next(stream)  # it has been given up in the first lane, and goes on as a costly one
+    signal_all(costly := server.info()["grammar_pids"][-size:], signal.SIGSTOP)
+    signal_all(new, signal.SIGCONT)
     assert len(server.generate("Hello")["output_ids"]) == 8
     assert server.info()["live_requests"] == 1
     *_, last = stream
     assert last["error"]["code"] == 422 and "--grammar-timeout" in last["error"]["message"]
-    for pid in set(stopped) & set(server.info()["grammar_pids"]):
-        os.kill(pid, signal.SIGCONT)
+    signal_all(costly, signal.SIGCONT)
     assert server.post(body(regex="ok")).json()["text"] == "ok"
     server.assert_everything_came_back()
+
+
+def test_costly_calls_and_new_ones_hold_up_no_running_answer(checkpoint, monkeypatch):
+    monkeypatch.setattr("mmserve.intake.grammars._TRIAL_SECONDS", 600)
+    tokenizer = Tokenizer(checkpoint("llava"), None)
+    grammars = Grammars(Settings(grammar_timeout=600), tokenizer, len(tokenizer.ids), frozenset())
+
+    def ask(standing, answer=None):
+        match = Match(Grammar("regex", b"7+"), "", standing, answer)
+        return asyncio.create_task(grammars.allowed_tokens(match))
+
+    async def scenario():
+        with monkeypatch.context() as patch:
+            patch.setattr("mmserve.intake.grammars._COSTLY_SECONDS", 0)
+            mask = await ask(costly := Standing())
+        assert await ask(costly, 1) == mask
+        signal_all(grammars.pids[grammars.size :], signal.SIGSTOP)
+        stuck = [ask(costly, answer) for answer in range(grammars.size + 1)]
+        assert await ask(Standing()) == mask
+        signal_all(grammars.pids, signal.SIGSTOP)
+        stuck += [ask(Standing()) for _ in range(grammars.size + 1)]
+        assert await ask(Standing(), 1) == mask
+        assert all(job.cancel() for job in stuck)
+
+    with asyncio.Runner() as runner:
+        try:
+            runner.run(asyncio.wait_for(scenario(), 120))
+        finally:
+            runner.run(grammars.close())
 
 
 def test_any_of_a_models_end_tokens_may_end_a_grammar_and_none_may_cut_it_short(checkpoint):
@@ -168,7 +207,8 @@ def test_any_of_a_models_end_tokens_may_end_a_grammar_and_none_may_cut_it_short(
         grammars = Grammars(Settings(), tokenizer, len(tokenizer.ids), frozenset(ends))
         try:
             grammar = Grammar("regex", b"7+")
-            masks = [await grammars.allowed_tokens(Match(grammar, ""), each) for each in answers]
+            matches = [(Match(grammar, "", Standing()), each) for each in answers]
+            masks = [await grammars.allowed_tokens(*each) for each in matches]
         finally:
             await grammars.close()
         return [{id for id in tokenizer.ids if m[id // 8] >> id % 8 & 1} for m in masks]
