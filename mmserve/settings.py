@@ -114,7 +114,9 @@ class Settings(Struct, frozen=True, kw_only=True):
         ]
         | None
     ) = None
-    max_loaded_loras: Annotated[int, _flag("adapters in host memory", ge=1)] = 256
+    max_loaded_loras: Annotated[int, _flag("adapters in host memory", "--max-host-loras", ge=1)] = (
+        256
+    )
 
     # Image URLs and paths
     allowed_media_domains: Annotated[
@@ -126,7 +128,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     allowed_local_media_path: (
         Annotated[str, _flag("lets clients name the image files in this folder")] | None
     ) = None
-    media_timeout: Annotated[float, _flag("seconds to download one image", gt=0)] = 10
+    media_timeout: Annotated[
+        float, _flag("seconds to download one image", "--media-url-timeout", gt=0)
+    ] = 10
     max_media_bytes: Annotated[int, _flag("the size of a download or a file", ge=1)] = 64 * MIB
     max_media_redirects: Annotated[int, _flag("the redirects of an image URL", ge=0)] = 5
 

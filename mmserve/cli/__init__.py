@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from mmserve import __version__
 from mmserve.client import CallFailed
@@ -17,6 +17,13 @@ _COMMANDS = ("serve", "ask", "batch", "demo", "bench", "drill", "check")
 
 
 class _Parser(argparse.ArgumentParser):
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        parsed, unknown = self.parse_known_args(args, namespace)
+        if unknown:
+            explain = getattr(parsed, "explain_unknown", "unrecognized argument: {}".format)
+            self.error(explain(unknown[0]))
+        return parsed
+
     def error(self, message: str) -> NoReturn:
         """One line, which a screenful of usage would bury."""
         self.exit(2, f"{self.prog}: {message} (see --help)\n")

@@ -102,7 +102,7 @@ def test_no_such_model(tmp_path):
         ("serve --mem-fraction-static=nan", "--mem-fraction-static: 'nan': expected a number"),
         ("serve --dtype=int4", "--dtype: invalid choice"),
         ("serve --device=tpu", "--device: 'tpu'"),
-        ("serve --context=9", "unrecognized arguments: --context=9"),
+        ("serve --context=9", "--context is not a flag; did you mean --context-length"),
         ("ask photo.jpg", "required: QUESTION"),
         ("bench sprint", "'sprint' is not one of single, caption"),
         ("bench --clients 0", "--clients: '0': expected a whole number >= 1"),

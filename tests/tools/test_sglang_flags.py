@@ -34,6 +34,32 @@ def test_a_flag_that_cannot_be_honoured_is_refused_by_name(capsys, flags):
     assert line.startswith(f"mmserve serve: {flags.split()[0]} ")
 
 
+def test_flags_that_only_tune_sglang_change_no_setting(capsys):
+    flags = (
+        "--cuda-graph-max-bs-decode 8 --speculative-algorithm EAGLE3 --enable-hierarchical-cache "
+        "--dist-init-addr 127.0.0.1:5000 --ep 1 --sampling-defaults model --max-host-loras 9"
+    )
+    assert parse(flags) == Settings(max_loaded_loras=9)
+    assert capsys.readouterr().err.count("is ignored: ") == 4
+
+
+@pytest.mark.parametrize(
+    ("flags", "advice"),
+    [
+        ("--download-dir /data", "set HF_HUB_CACHE"),
+        ("--watermark-key=secret", "--watermark-key is not a flag here. If it only tunes"),
+        ("--mem-fraction 0.8", "did you mean --mem-fraction-static?"),
+        ("--context-lenght 9", "did you mean --context-length?"),
+        ("some/model", "name a model with --model"),
+    ],
+)
+def test_a_refusal_says_what_to_do(capsys, flags, advice):
+    with pytest.raises(SystemExit, match="2"):
+        parse(flags)
+    (line,) = capsys.readouterr().err.splitlines()
+    assert advice in line and "secret" not in line
+
+
 def test_each_is_documented():
     page = (CHECKOUT / "docs" / "migrating.md").read_text()
     for table in (IGNORED_SWITCHES, IGNORED_OPTIONS, ONLY_VALUES, REFUSED):
