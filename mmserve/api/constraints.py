@@ -17,10 +17,20 @@ Option = tuple[str, GrammarKind, Any]
 
 
 class NamedSchema(Schema):
-    schema_: dict[str, Any] = Field(default=_ANY_OBJECT, alias="schema")
+    schema_: dict[str, Any] | None = Field(default=None, alias="schema")
+
+    def schema_for(self, type: str, field: str) -> dict[str, Any] | None:
+        if type == "text":
+            return None
+        if type == "json_schema" and self.schema_ is None:
+            # It has most likely been put a level too high or too low.
+            raise InvalidRequest(f"{field}.schema", "is required; for any object, use json_object")
+        return _ANY_OBJECT if self.schema_ is None else self.schema_
 
 
-class ResponseFormat(Schema):
+class ResponseFormat(NamedSchema):
+    """Some clients put `schema` beside `type`, as responses do."""
+
     type: Literal["text", "json_object", "json_schema", "structural_tag"]
     json_schema: NamedSchema | None = None
     structures: ListOf[dict[str, Any]] | None = None
@@ -32,11 +42,14 @@ class ResponseFormat(Schema):
             if not self.structures:
                 raise InvalidRequest(f"{field}.structures", "is required")
             return field, self.type, {"structures": self.structures, "triggers": self.triggers}
-        if self.type != "json_schema":
-            return field, "json_schema", _ANY_OBJECT if self.type == "json_object" else None
-        if not self.json_schema:
+        if self.json_schema and self.json_schema.schema_ is not None and self.schema_ is not None:
+            raise InvalidRequest(f"{field}.schema", "cannot be used together with json_schema")
+        if self.json_schema and self.schema_ is None:
+            field = f"{field}.json_schema"
+            return f"{field}.schema", "json_schema", self.json_schema.schema_for(self.type, field)
+        if self.type == "json_schema" and self.schema_ is None:
             raise InvalidRequest(f"{field}.json_schema", "is required")
-        return f"{field}.json_schema.schema", "json_schema", self.json_schema.schema_
+        return field, "json_schema", self.schema_for(self.type, field)
 
 
 class TextFormat(NamedSchema):
@@ -45,8 +58,7 @@ class TextFormat(NamedSchema):
     type: Literal["text", "json_object", "json_schema"]
 
     def option(self, field: str) -> Option:
-        schemas = {"text": None, "json_object": _ANY_OBJECT, "json_schema": self.schema_}
-        return field, "json_schema", schemas[self.type]
+        return field, "json_schema", self.schema_for(self.type, field)
 
 
 class GrammarFields(Schema):

@@ -27,13 +27,14 @@ UNSUPPORTED_EVERYWHERE = (
     *("custom_logit_processor", "session_params", "watermark", "return_hidden_states"),
     *("return_routed_experts", "return_sampling_mask", "images_config"),
     *("max_dynamic_patch", "min_dynamic_patch"),
+    *("video_config", "use_audio_in_video", "media_io_kwargs"),
 )
 _UNSUPPORTED = (
     *UNSUPPORTED_EVERYWHERE,
     *("functions", "stop_regex", "bad_words", "allowed_token_ids", "logits_processors"),
     *("custom_params", "vllm_xargs", "use_beam_search", "truncate_prompt_tokens", "input_ids"),
     *("logprob_token_ids", "return_tokens_as_token_ids", "repetition_detection"),
-    "thinking_token_budget",
+    *("thinking_token_budget", "guided_whitespace_pattern"),
 )
 
 

@@ -118,6 +118,8 @@ BAD_CHAT = [
     ("top_logprobs", {"top_logprobs": 1}, "logprobs to be true"),
     ("model", {"model": "tiny:adapter"}, "adapter"),
     ("functions", {"functions": [{"name": "a"}]}, "not supported"),
+    ("media_io_kwargs", {"media_io_kwargs": {"video": {"num_frames": 2}}}, "not supported"),
+    ("video_config", {"video_config": {"fps": 1}}, "not supported"),
     ("response_format.type", {"response_format": {"type": "yaml"}}, "'text'"),
     ("prompt_logprobs", {"prompt_logprobs": 0}, "cannot be streamed"),
     ("guided_json", {"guided_json": {"type": "object"}, "regex": "a"}, "together with regex"),

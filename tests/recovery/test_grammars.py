@@ -77,8 +77,18 @@ def test_chat_takes_openais_and_vllms_forms(server):
     for answer in answers:
         jsonschema.validate(json.loads(answer), SCHEMA)
     assert texts(structured_outputs={"json": SCHEMA}) == answers
+    for format in (named, {"schema": SCHEMA}):
+        assert texts(response_format=format | {"type": "json_object"}, n=1) == answers[:1]
     assert all(text.startswith("{") for text in texts(response_format={"type": "json_object"}))
     assert set(texts(structured_outputs={"choice": ["cat", "dog"]})) <= {"cat", "dog"}
+
+
+def test_a_schema_at_the_wrong_level_is_not_taken_for_any_object(server):
+    format = {"type": "json_schema", "json_schema": SCHEMA}
+    reply = server.post(HELLO | {"response_format": format}, CHAT)
+    assert "response_format.json_schema.schema: is required" in error_of(reply, 400)
+    reply = server.post({"input": "Hello", "text": {"format": format}}, "/v1/responses")
+    assert "text.format.schema: is required" in error_of(reply, 400)
 
 
 @pytest.mark.parametrize(
