@@ -175,7 +175,9 @@ class Settings(Struct, frozen=True, kw_only=True):
     image_timeout: Annotated[float, _flag("seconds to decode one image", gt=0)] = 30
     video_timeout: Annotated[float, _flag("seconds to decode one video", gt=0)] = 60
     max_grammar_bytes: Annotated[int, _flag("the size of a schema or grammar", ge=1)] = MIB
-    grammar_timeout: Annotated[float, _flag("seconds for a grammar to allow one token", gt=0)] = 10
+    grammar_timeout: Annotated[
+        float, _flag("seconds for a grammar's slow tokens in a call", gt=0)
+    ] = 10
     client_timeout: Annotated[
         float, _flag("seconds for which a client may stall while it sends or reads", gt=0)
     ] = 60

@@ -7,9 +7,10 @@ the third, where it can hold up only its like.
 
 import asyncio
 import os
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal, NamedTuple, get_args
 
@@ -35,6 +36,8 @@ class Standing:
     """Shared by a call's answers, so that it is found out only once."""
 
     is_costly: bool = False
+    spent: defaultdict[Grammar, float] = field(default_factory=lambda: defaultdict(float))
+    """Seconds, in slow jobs. Bounded, since an answer that waits keeps its place in the engine."""
 
 
 class Match:
@@ -43,7 +46,7 @@ class Match:
     def __init__(
         self, grammar: Grammar, request: str, standing: Standing, answer: int | None = None
     ) -> None:
-        self._grammar, self._answer = grammar, answer
+        self.grammar, self._answer = grammar, answer
         self.request, self.standing = request, standing
         self.seen: dict[int, int] = {}
         """How many tokens each process has been sent, by its id."""
@@ -55,9 +58,9 @@ class Match:
         return "new" if self._answer is None else "running"
 
     def compose(self, tokens: Sequence[int], pid: int) -> tuple[Job, bytes | None]:
-        text = None if pid in self.seen else self._grammar.text
+        text = None if pid in self.seen else self.grammar.text
         start, self.seen[pid] = self.seen.get(pid, 0), len(tokens)
-        return Job(self._grammar.kind, self._answer, start, list(tokens[start:])), text
+        return Job(self.grammar.kind, self._answer, start, list(tokens[start:])), text
 
 
 class Grammars:
@@ -79,11 +82,18 @@ class Grammars:
 
     async def allowed_tokens(self, match: Match, tokens: Sequence[int] = ()) -> bytes:
         """Raises BadInput if the fault is the grammar's, and otherwise Unavailable."""
-        if not match.standing.is_costly:
+        standing = match.standing
+        if standing.spent[match.grammar] >= self._seconds:
+            raise BadInput(f"its slow tokens took {self._seconds:g} s in all (--grammar-timeout)")
+        if not standing.is_costly:
             with suppress(Hung):
                 return await self._ask(match, tokens)
-            match.standing.is_costly = True
-        return await self._ask(match, tokens)
+            standing.is_costly = True
+        try:
+            return await self._ask(match, tokens)
+        except Hung:
+            standing.spent[match.grammar] += self._seconds
+            raise
 
     async def close(self) -> None:
         await asyncio.gather(*(pool.close() for pool in self._pools.values()))
@@ -97,7 +107,9 @@ class Grammars:
             result, _ = await ask()
         if result.refusal:
             raise BadInput(result.refusal)
-        match.standing.is_costly |= result.seconds > _COSTLY_SECONDS
+        if result.seconds > _COSTLY_SECONDS:
+            match.standing.is_costly = True
+            match.standing.spent[match.grammar] += result.seconds
         return bytes(result.mask)
 
     async def _start(self, lane: Lane) -> Pool:

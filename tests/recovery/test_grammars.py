@@ -11,6 +11,7 @@ import jsonschema
 import pytest
 
 from mmserve.intake.grammars import Grammar, Grammars, Match, Standing
+from mmserve.intake.pool import BadInput
 from mmserve.intake.tokenizer import Tokenizer
 from mmserve.settings import Settings
 from tests.checkpoints import picture
@@ -193,6 +194,10 @@ def test_costly_calls_and_new_ones_hold_up_no_running_answer(checkpoint, monkeyp
             patch.setattr("mmserve.intake.grammars._COSTLY_SECONDS", 0)
             mask = await ask(costly := Standing())
         assert await ask(costly, 1) == mask
+        ((grammar, seconds),) = costly.spent.items()
+        assert seconds > 0
+        with pytest.raises(BadInput, match="in all"):
+            await ask(Standing(True, {grammar: 600}), 2)
         signal_all(grammars.pids[grammars.size :], signal.SIGSTOP)
         stuck = [ask(costly, answer) for answer in range(grammars.size + 1)]
         assert await ask(Standing()) == mask
