@@ -1,5 +1,6 @@
 import functools
 import os
+import signal
 
 import pytest
 import torch
@@ -12,6 +13,9 @@ if not torch.cuda.is_available():
 # Tiny models gain nothing from threads, whose spinning starves the other processes of a test.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
+
+# A shell's background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
