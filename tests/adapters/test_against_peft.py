@@ -98,7 +98,8 @@ def test_prompt_logprobs(server, case, expected):
 def test_answers_and_adapters_outlive_their_worker(server, case):
     names = ["projector" if case.images else "all-linear", None, "patterns", "rslora", "rank-1"]
     texts = [spelt(case.text, server.model_type)] * 5
-    body = generate_body(texts, sampling={"max_new_tokens": 60}, lora_path=names)
+    sampling = {"max_new_tokens": 60, "temperature": 1, "sampling_seed": 0}
+    body = generate_body(texts, sampling=sampling, lora_path=names)
     body["image_data"] = [[data_url(image) for image in case.images]] * 5
     undisturbed = [answer["output_ids"] for answer in server.post(body).json()]
     worker, last = server.info()["engine_pids"][0], {}
