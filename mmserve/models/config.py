@@ -18,6 +18,7 @@ from mmserve.models.video import with_video
 from mmserve.settings import Settings
 from mmserve_vision import families
 from mmserve_vision.families.settings import Json
+from mmserve_vision.families.whole import WholeFamily
 
 _DECODER_TYPES = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text")
 _THREE_AXIS_TYPES = {  # the decoder that each is, apart from its positions
@@ -108,7 +109,7 @@ def _read_family(config: Any, preprocessor: Json, processor: Json) -> families.F
 
 
 def _bound_pixels(vision: families.Family | None, settings: Settings) -> families.Family:
-    if not isinstance(vision, families.Qwen):
+    if not isinstance(vision, WholeFamily):
         raise StartupError(
             "--min-pixels and --max-pixels are only for models that keep an image's resolution"
         )

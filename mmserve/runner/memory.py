@@ -18,8 +18,8 @@ from mmserve.runner.placement import measure_memory, select_device
 from mmserve.settings import MIB, Settings
 from mmserve_kernels import lora
 from mmserve_kernels.matmul_shapes import SPLIT_SCRATCH_BYTES
-from mmserve_vision.families import Qwen
 from mmserve_vision.families.tiled import TiledFamily
+from mmserve_vision.families.whole import WholeFamily
 
 log = logging.getLogger(__name__)
 
@@ -107,7 +107,7 @@ def _plan(
     graph_step = _step_bytes(spec, dtype, min(most_tokens, MAX_GRAPH_TOKENS))
     quantized = _quantized_bytes(model, dtype, most_tokens, on_gpu)
     graph_tower = tower
-    if isinstance(vision, Qwen):
+    if isinstance(vision, WholeFamily):
         graph_tower = tower * min(MAX_GRAPH_SQUARES, vision.max_rows) // vision.max_rows
     narrowed = 0 if on_gpu else _narrowed_bytes(spec, dtype)
     worker = {
@@ -182,8 +182,9 @@ def _select_dtype(name: str, spec: ModelSpec, on_gpu: bool) -> str:
     has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
     if overflows:
         return "bfloat16" if has_bfloat16 else "float32"
-    # Quantisers save Qwen-VL as float16, in which its tower can overflow on a large image.
-    is_float16 = spec.saved_dtype == "float16" and not isinstance(spec.vision, Qwen)
+    # Quantisers save any model as float16.
+    is_risky = spec.vision and spec.vision.may_overflow_float16
+    is_float16 = spec.saved_dtype == "float16" and not is_risky
     return "bfloat16" if has_bfloat16 and not is_float16 else "float16"
 
 

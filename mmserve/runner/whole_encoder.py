@@ -20,23 +20,25 @@ from mmserve.runner.whole_graphs import WholeGraphs
 from mmserve_kernels.lora import NO_ADAPTER, Adapters
 from mmserve_kernels.resize import resize
 from mmserve_kernels.transfer import to_device
+from mmserve_vision.families.whole import WholeFamily
 from mmserve_vision.layout import Layout
-from mmserve_vision.towers.qwen import QwenTower
+from mmserve_vision.towers.whole import WholeTower
 
 
 class WholeEncoder:
     def __init__(self, store: Store, graphs: Graphs, adapters: AdapterPool | None) -> None:
-        assert isinstance(store.model.tower, QwenTower)
-        self._tower, self._family = store.model.tower, store.model.tower.family
+        family, tower = store.spec.vision, store.model.tower
+        assert isinstance(family, WholeFamily) and isinstance(tower, WholeTower)
+        self._family, self._tower = family, tower
         self._pool, self._device, self._adapters = store.features, store.device, adapters
-        self._graphs = WholeGraphs(store, self._tower, graphs, adapters)
+        self._graphs = WholeGraphs(store.features, tower, family.max_rows, graphs, adapters)
 
     def warm_up(self) -> None:
         picture, layout = grey_picture(self._family)
         self._tower.advance(
             self._embed(picture, layout),
             self._tower.pack((self._family.grid(layout),)),
-            range(len(self._tower.blocks)),
+            range(self._tower.depth),
             self._adapters.with_projectors([NO_ADAPTER]) if self._adapters else None,
         )
 
@@ -75,13 +77,13 @@ class WholeEncoder:
         # A copy, even of one: a step that fails is run again from the state before it.
         stream = torch.cat(before)
         packing = self._tower.pack(tuple(self._family.grid(each.layout) for each in images))
-        is_whole = len(layers) == len(self._tower.blocks)
+        is_whole = len(layers) == self._tower.depth
         if is_whole and (every_level := self._graphs.run(stream, packing, adapters)) is not None:
             self._pool.index_copy_(1, self._places(images), every_level)
             return
         for level, features in self._tower.advance(stream, packing, layers, adapters).items():
             self._pool[level].index_copy_(0, self._places(images), features)
-        if layers.stop < len(self._tower.blocks):
+        if layers.stop < self._tower.depth:
             afters = stream.split([len(state) for state in before])
             for image, state, after in zip(images, before, afters, strict=True):
                 image.pixels.paused = {layers.start: state, layers.stop: after.clone()}

@@ -11,10 +11,9 @@ from torch import Tensor
 from mmserve.runner.adapter_pool import AdapterPool
 from mmserve.runner.buckets import MAX_GRAPH_SQUARES
 from mmserve.runner.graphs import Graphs, Stage
-from mmserve.runner.store import Store
 from mmserve_kernels.lora import NO_ADAPTER, Adapters
 from mmserve_kernels.segment_attention import QUERY_TILE, Segments
-from mmserve_vision.towers.qwen import Packing, QwenTower
+from mmserve_vision.towers.whole import Packing, WholeTower
 
 _STEP = 64  # squares
 _SPARE_TILES = 8  # each image may end in a partial one
@@ -25,16 +24,20 @@ class WholeGraphs:
     """Rows of padding hold anything. No attention reads them, and nothing else mixes rows."""
 
     def __init__(
-        self, store: Store, tower: QwenTower, graphs: Graphs, adapters: AdapterPool | None
+        self,
+        pool: Tensor,
+        tower: WholeTower,
+        max_rows: int,
+        graphs: Graphs,
+        adapters: AdapterPool | None,
     ) -> None:
         self._tower, self._graphs, self._adapters = tower, graphs, adapters
-        shape, pool = tower.family.encoder, store.features
-        self._per_square = shape.merge**2
-        most = min(_padded(tower.family.max_rows), MAX_GRAPH_SQUARES)
+        self._per_square = tower.square_patches
+        most = min(_padded(max_rows), MAX_GRAPH_SQUARES)
         patches = most * self._per_square
         self._sizes = range(most, 0, -_STEP)
-        self._stream = pool.new_zeros(patches, shape.width)
-        self._cos_sin = pool.new_zeros(patches, shape.width // shape.heads, dtype=torch.float32)
+        self._stream = pool.new_zeros(patches, tower.width)
+        self._cos_sin = pool.new_zeros(patches, tower.head_size, dtype=torch.float32)
         self._tiles = pool.new_zeros(2, self._room(most)[1], 3, dtype=torch.int32)
         self._adapter_slot = pool.new_zeros(1, dtype=torch.int32)
         self._levels = pool.new_empty(len(pool), most, pool.shape[2])
@@ -77,7 +80,7 @@ class WholeGraphs:
         levels = self._tower.advance(
             self._stream[:patches],
             Packing(self._cos_sin[:patches], frames, windows),
-            range(len(self._tower.blocks)),
+            range(self._tower.depth),
             self._adapters.of_rows(self._adapter_slot) if self._adapters else None,
         )
         for level, features in levels.items():

@@ -43,6 +43,11 @@ class BaseFamily(Struct, frozen=True, tag_field="family"):
         return 0
 
     @property
+    def may_overflow_float16(self) -> bool:
+        """Then its tower runs in float16 only if that is asked for, or there is no bfloat16."""
+        return False
+
+    @property
     def rows_per_tile(self) -> int:
         """The feature rows in one slot of the cache."""
         raise NotImplementedError

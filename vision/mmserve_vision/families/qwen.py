@@ -5,26 +5,18 @@ expressions keep transformers' order of operations, on which the rounding of siz
 """
 
 import math
-from typing import Literal, NamedTuple, Self
+from typing import Literal, Self
 
 import numpy as np
 from msgspec import Struct, structs
 from numpy.typing import NDArray
 
-from mmserve_vision.families.base import Activation, BaseFamily
+from mmserve_vision.families.base import Activation
+from mmserve_vision.families.whole import SLOT_ROWS, Grid, WholeFamily
 from mmserve_vision.layout import Detail, Layout, Size, Sizing, View, Work
 
-_SLOT_ROWS = 256
 _MAX_ASPECT = 200
 _ATTENTION_SLOWNESS = 2  # beside a matrix product of as many operations
-
-
-class Grid(NamedTuple):
-    """In squares."""
-
-    frames: int
-    rows: int
-    columns: int
 
 
 class QwenEncoder(Struct, frozen=True, kw_only=True):
@@ -51,10 +43,8 @@ class QwenEncoder(Struct, frozen=True, kw_only=True):
         return self.generation == "qwen2_5_vl"
 
 
-class Qwen(BaseFamily, frozen=True, tag="qwen"):
+class Qwen(WholeFamily, frozen=True, tag="qwen"):
     encoder: QwenEncoder
-    min_pixels: int
-    max_pixels: int
     video_rows: int = 0
     """The most that a video can take."""
 
@@ -63,8 +53,8 @@ class Qwen(BaseFamily, frozen=True, tag="qwen"):
         return self.encoder.patch_size * self.encoder.merge
 
     @property
-    def rows_per_tile(self) -> int:
-        return _SLOT_ROWS
+    def may_overflow_float16(self) -> bool:
+        return True  # on a large image
 
     @property
     def max_rows(self) -> int:
@@ -72,10 +62,6 @@ class Qwen(BaseFamily, frozen=True, tag="qwen"):
         squares = self.max_pixels / self.square_side**2
         excess = math.sqrt(squares) * (math.sqrt(_MAX_ASPECT) + 1) + 1
         return max(math.ceil(squares + excess), self.video_rows)
-
-    @property
-    def max_tiles(self) -> int:
-        return math.ceil(self.max_rows / _SLOT_ROWS)
 
     @property
     def feature_levels(self) -> int:
@@ -115,7 +101,7 @@ class Qwen(BaseFamily, frozen=True, tag="qwen"):
         stages = tuple(patches * (products + per_key * keys[each]) for each in shape.windowed)
         # A paused image keeps its hidden state from before the last step too, in case of a retry.
         staged = 3 * math.prod(layout.decoded_size) + 2 * patches * shape.width * itemsize
-        return Work(math.ceil(layout.tokens / _SLOT_ROWS), stages, staged)
+        return Work(math.ceil(layout.tokens / SLOT_ROWS), stages, staged)
 
     def most_staged_bytes(self, itemsize: int) -> int:
         shape = self.encoder
@@ -125,7 +111,7 @@ class Qwen(BaseFamily, frozen=True, tag="qwen"):
     def _arrange(self, size: Size, detail: Detail) -> Layout:
         side, most = self.square_side, self.max_pixels
         if detail == "low":
-            most = min(most, _SLOT_ROWS * side**2)
+            most = min(most, SLOT_ROWS * side**2)
         columns, rows = fit_squares(size, side, min(self.min_pixels, most), most)
         return Layout(size, (View(((columns * side, rows * side),), ()),), (columns * rows,))
 

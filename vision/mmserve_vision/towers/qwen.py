@@ -1,11 +1,6 @@
-"""The tower of Qwen-VL: whole images of any size, packed into one run of patches.
-
-A pass may cover only some of the layers, so that a large image can pause between them.
-"""
+"""The tower of Qwen-VL, which keeps an image's patches in order of their windows."""
 
 from collections.abc import Iterable
-from functools import lru_cache
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,8 +12,8 @@ from mmserve_kernels.patchify import padded_patch_length, patchify
 from mmserve_kernels.rotary import Rotary, rotations
 from mmserve_kernels.segment_attention import Segments
 from mmserve_kernels.transfer import to_device
-from mmserve_vision.families.qwen import Grid, Qwen
-from mmserve_vision.towers.base import Tower
+from mmserve_vision.families.qwen import Qwen
+from mmserve_vision.families.whole import Grid
 from mmserve_vision.towers.layers import (
     Linear,
     Linears,
@@ -28,22 +23,14 @@ from mmserve_vision.towers.layers import (
     views_of_linears,
 )
 from mmserve_vision.towers.qwen_layers import Block, Merger
-
-_KNOWN_PACKINGS = 4
-
-
-class Packing(NamedTuple):
-    """Where the patches of a pass's images are."""
-
-    cos_sin: Tensor
-    frames: Segments
-    windows: Segments | None
+from mmserve_vision.towers.whole import KNOWN_PACKINGS, Packing, WholeTower
 
 
-class QwenTower(Tower):
+class QwenTower(WholeTower):
     def __init__(self, family: Qwen) -> None:
-        super().__init__()
-        self.family, shape = family, family.encoder
+        shape = family.encoder
+        super().__init__(len(shape.windowed), shape.width, shape.heads, shape.merge**2)
+        self.family = family
         patch_values = shape.patch_frames * padded_patch_length(shape.patch_size)
         self.projection = Linear(patch_values, shape.width, bias=shape.generation == "qwen3_vl")
         side = shape.position_side
@@ -55,15 +42,12 @@ class QwenTower(Tower):
         ]
         self.registered = nn.ModuleList([*self.blocks, *self.mergers])
         # Half of a head's pairs turn with a patch's row, and half with its column.
-        half = shape.width // shape.heads // 2
+        half = self.head_size // 2
         steps = torch.arange(0, half, 2, dtype=torch.float32, device="cpu")
         frequencies = tuple((1 / shape.rope_theta ** (steps / half)).tolist())
         self._rotary = Rotary(2 * frequencies, (0,) * len(steps) + (1,) * len(steps))
-        # Sizes recur, and a paused image needs its packing in every step.
-        self.pack = lru_cache(_KNOWN_PACKINGS)(self._pack)
 
     def embed(self, frames: Tensor, grid: Grid) -> Tensor:
-        """Turn uint8 [frames, H, W, 3] into [patches, width], window by window."""
         shape, by, side = self.family.encoder, self.family.normalization, self.family.square_side
         squares = frames.view(grid.frames, -1, grid.rows, side, grid.columns, side, 3)
         squares = squares.permute(0, 2, 4, 1, 3, 5, 6).flatten(0, 2)
@@ -99,7 +83,6 @@ class QwenTower(Tower):
     def advance(
         self, stream: Tensor, packing: Packing, layers: range, adapters: Adapters | None = None
     ) -> dict[int, Tensor]:
-        """Takes `stream` through the layers in place. Returns the levels of features they give."""
         shape, levels, update = self.family.encoder, {}, None
         for layer in layers:
             segments = packing.windows if shape.windowed[layer] else packing.frames
@@ -110,7 +93,7 @@ class QwenTower(Tower):
             if layer in shape.deep_taps:
                 level = 1 + shape.deep_taps.index(layer)
                 levels[level] = self.mergers[level](stream, adapters)
-        if layers.stop == len(self.blocks):
+        if layers.stop == self.depth:
             levels[0] = self.mergers[0](stream, adapters)
         return levels
 
@@ -153,7 +136,7 @@ class QwenTower(Tower):
         # attention's tensors or the MLP's, and beside the levels that are done.
         layer = 5 * shape.width + max(5 * shape.width, (1 + 2 * shape.is_gated) * shape.mlp_width)
         levels = self.family.feature_levels * self.family.text_width // shape.merge**2
-        cos_sin = (_KNOWN_PACKINGS + 2) * 4 * shape.width // shape.heads
+        cos_sin = (KNOWN_PACKINGS + 2) * 4 * shape.width // shape.heads
         return self.pass_rows(tiles) * ((layer + levels) * itemsize + cos_sin)
 
     def _add_positions(self, stream: Tensor, table: Tensor, grid: Grid) -> None:
