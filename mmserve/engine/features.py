@@ -42,6 +42,8 @@ class FeatureCache:
         self._staged_bytes = 0
         self._wanted: list[bytes] = []
         self._offered: dict[bytes, Any] = {}
+        self.awaited_video: Features | None = None
+        """Frames may take a minute to decode anew, so only one video waits with room held."""
         self.hits = self.misses = 0
 
     @property
@@ -81,6 +83,7 @@ class FeatureCache:
         features = self._by_digest.get(digest)
         if features and not features.complete and features.pixels is None:
             features.pixels = pixels
+            self._stop_awaiting(features)
 
     def unstage(self, features: Features) -> None:
         self._staged_bytes -= features.staged_bytes
@@ -99,6 +102,8 @@ class FeatureCache:
             self.forget(digest)
 
     def _reserve(self, image: Image) -> Features | None:
+        if image.layout.clip and self.awaited_video:
+            return None
         tiles, stages, staged = self._work_of(image.layout)
         if self._staged_bytes and self._staged_bytes + staged > self._staging_limit:
             return None
@@ -114,8 +119,14 @@ class FeatureCache:
         features.pixels = self._offered.pop(image.digest, None)
         if features.pixels is None:
             self._wanted.append(image.digest)
+            if image.layout.clip:
+                self.awaited_video = features
         self.misses += 1
         return features
+
+    def _stop_awaiting(self, features: Features) -> None:
+        if features is self.awaited_video:
+            self.awaited_video = None
 
     def _wake(self, features: Features) -> None:
         if features in self._idle:
@@ -124,6 +135,7 @@ class FeatureCache:
 
     def _discard(self, features: Features) -> None:
         self._wake(features)
+        self._stop_awaiting(features)
         self.unstage(features)
         self._free += features.slots
         if self._by_digest.get(features.digest) is features:

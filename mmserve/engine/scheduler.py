@@ -200,8 +200,10 @@ class Scheduler:
             if sequence.computed >= max(sequence.prompt_length, sequence.known - 1):
                 del self._prefilling[sequence]
         for sequence in self._prefilling:
-            if not self._hold_images(sequence) and not sequence.features:
-                return  # or small images could starve a large one
+            lacks_room = not self._hold_images(sequence) and not sequence.features
+            # Or small images could starve a large one. But they do not queue for a video's decoder.
+            if lacks_room and not self.features.awaited_video:
+                return
 
     def _hold_images(self, sequence: Sequence) -> bool:
         for index, image in enumerate(sequence.request.images):

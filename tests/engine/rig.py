@@ -5,6 +5,8 @@ from array import array
 from collections import defaultdict
 from itertools import count
 
+from msgspec.structs import replace
+
 from mmserve.engine.engine import Engine
 from mmserve.engine.features import FeatureCache
 from mmserve.engine.pages import PagePool
@@ -12,7 +14,7 @@ from mmserve.engine.scheduler import Capacity, Scheduler
 from mmserve.ipc.messages import NeedPixels, Progress, Submit
 from mmserve.ipc.recorder import Recorder
 from mmserve.request import IMAGE_SLOT, Image, Request, Sampling
-from mmserve_vision.layout import Layout, View, Work
+from mmserve_vision.layout import Clip, Layout, View, Work
 from tests.engine.device import FakeRunner, pixels_of, undisturbed
 
 TILE_BYTES = 100
@@ -24,6 +26,11 @@ def picture(name, tiles=1, tokens=20, runs=1):
     """A digest and a layout of `runs` spans with `tokens` rows each."""
     view = View((), ((0, 0),) * tiles)
     return name.encode(), Layout((1, 1), (view,), (tokens,) * runs)
+
+
+def video(name, tiles):
+    digest, layout = picture(name, tiles)
+    return digest, replace(layout, clip=Clip(tuple(range(tiles)), (1, 1), 0))
 
 
 def text(length, first=1000):
