@@ -28,6 +28,7 @@ from mmserve.settings import Settings
 from mmserve_vision.layout import Layout
 
 _INLINE_PROMPT = 2048  # up to here, the work is quicker than handing it to a thread and back
+_INLINE_PIECES = 128  # of layouts; a video may have a thousand, half of them text
 _TOKEN_BYTES = 24
 _LOGPROB_BYTES = 160
 _BIAS_BYTES = 100
@@ -170,6 +171,7 @@ class Door:
             merge = partial(self._prompts.videos.merge, prepared, loaded, videos)
             prepared, loaded = await _run(is_short, merge)
         layouts = [layout for _, layout in loaded]
+        is_short &= sum(len(layout.pieces) for layout in layouts) <= _INLINE_PIECES
         prompt = await _run(is_short, partial(self._prompts.build, draft, prepared, layouts))
         return prompt, loaded
 

@@ -37,10 +37,13 @@ class Videos:
                     if video.field not in media.films:
                         media.films[video.field] = await self._read(video, draft.name, lease, media)
                     film = media.films[video.field]
-                    layout = self._lay_out(film, pace, options, video.field)
+                    layout = await asyncio.to_thread(
+                        self._lay_out, film, pace, options, video.field
+                    )
                     key = film.content_hash + salt + msgspec.msgpack.encode(layout.clip)
                     job = msgspec.structs.replace(film.job, clip=layout.clip)
-                    picture = self._pictures.hold(sha256(key).digest(), film.data, job)
+                    # Marked, or an image whose file is this key would pass for the video.
+                    picture = self._pictures.hold(b"video" + sha256(key).digest(), film.data, job)
                     lease.callback(self._pictures.release, picture)
                     await self._pictures.measure(picture, draft.name)
             except (BadInput, ValueError) as error:

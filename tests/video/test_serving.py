@@ -1,10 +1,17 @@
 """What holds for images holds for videos: limits, refusals, replay and quarantine."""
 
+import base64
 import signal
 import threading
+from hashlib import sha256
 
+import msgspec
 import pytest
 
+from mmserve.models.config import read_spec
+from mmserve.settings import Settings
+from mmserve_vision.layout import Footage
+from mmserve_vision.video.base import Pace
 from tests.checkpoints import picture, spelt
 from tests.recovery.rig import error_of, send_signal
 from tests.recovery.streams import Stream
@@ -102,6 +109,17 @@ def test_a_video_that_breaks_its_decoder_holds_up_no_image(server):
     hanging.join()
     assert "--video-timeout" in error_of(replies[0], 400)
     assert server.post(about(URLS)).status_code == 200
+
+
+def test_no_file_shares_a_videos_place_in_the_caches(server, checkpoint):
+    """This one has the hash that the video's frames are known by."""
+    data, folder = encode(FRAMES), checkpoint("qwen2.5-vl")
+    assert server.post(about(file_url(data))).status_code == 200
+    family = read_spec(Settings(model_path=str(folder)), folder).video
+    clip = family.layout(Footage((56, 42), 4, 10.0), Pace()).clip
+    file = base64.b64encode(sha256(data).digest() + msgspec.msgpack.encode(clip)).decode()
+    body = generate_body(spelt("<image>", "qwen2_5_vl"), image_data=file)
+    assert "supported format" in error_of(server.post(body), 400)
 
 
 def test_an_answer_outlives_its_worker(server):
