@@ -9,7 +9,8 @@ from tests.servers import serve
 
 pytestmark = pytest.mark.gpu
 
-MODELS = [(name, "bfloat16") for name in (*VISION_MODELS, "llama-mqa-tied", "qwen2", "gemma3-text")]
+DECODERS = "llama-mqa-tied", "qwen2", "qwen3", "gemma3-text"
+MODELS = [(name, "bfloat16") for name in (*VISION_MODELS, *DECODERS)]
 
 
 @pytest.mark.parametrize(("name", "dtype"), [*MODELS, ("llava-next", "float16")])
