@@ -17,7 +17,7 @@ def read_table() -> tuple[list[str], dict[str, dict[str, list[float]]]]:
     """The columns' names, and each model's figures by server."""
     text = (ROOT / "docs" / "performance.md").read_text()
     lines = takewhile(bool, text[text.index("| Model |") :].splitlines())
-    header, _, *rows = ([cell.strip(" †") for cell in line.split("|")[1:-1]] for line in lines)
+    header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
     models: dict[str, dict[str, list[float]]] = {}
     for model, server, *figures in rows:
         if model:
