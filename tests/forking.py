@@ -1,11 +1,12 @@
 """Servers whose processes are forked from one that has done the imports.
 
 Imports are nine tenths of what a tiny model's server costs. The command line, the processes and the
-port are the real ones. Tests of how processes start, die and what they inherit do not use this.
+port are the real ones. Tests of signals to the front, or of what children inherit, do without.
 """
 
 import gc
 import importlib
+import mmap
 import multiprocessing
 import os
 import signal
@@ -24,6 +25,7 @@ _IMPORTS = [
     "mmserve.cli.serve",
     "mmserve.server",
     "mmserve.intake.adapter_process",
+    "mmserve.intake.grammar_process",
     "mmserve.runner.keeper",
     "mmserve.runner.ranks",
     "mmserve.runner.worker",
@@ -58,14 +60,21 @@ def launch_forked(flags, log, env=None):
 
 def _be_front(arguments, env, stdin, stdout, log_path):
     from mmserve import cli
-    from mmserve.ipc import child
+    from mmserve.ipc import child, recorder
 
     os.environ.update(env)
     os.dup2(stdin.fileno(), 0)
     os.dup2(stdout.fileno(), 1)
     os.dup2(os.open(log_path, os.O_WRONLY | os.O_APPEND), 2)
     child.subprocess = SimpleNamespace(Popen=_ForkedChild, DEVNULL=subprocess.DEVNULL)
+    recorder.mmap = SimpleNamespace(mmap=_map_for_this_process_only)
     cli.main(arguments)
+
+
+def _map_for_this_process_only(*arguments):
+    mapping = mmap.mmap(*arguments)
+    mapping.madvise(mmap.MADV_DONTFORK)
+    return mapping
 
 
 class _ForkedChild:

@@ -1,5 +1,7 @@
 """Adapters that PEFT builds and saves, and PEFT as their oracle."""
 
+import copy
+import functools
 import json
 
 import peft
@@ -8,11 +10,20 @@ from safetensors.torch import load_file, save_file
 
 from tests.checkpoints import Oracle
 
+_loaded = functools.lru_cache(maxsize=1)(Oracle)
+
+
+def _oracle(base):
+    """With a model of its own, which PEFT changes. Loading takes far longer than copying."""
+    oracle = copy.copy(_loaded(base))
+    oracle.model = copy.deepcopy(oracle.model)
+    return oracle
+
 
 def make_adapter(base, folder, seed=0, strength=0.3, **options):
     """PEFT starts B at zero, so everything that it would train is drawn anew."""
     options = {"r": 8, "lora_alpha": 16, "target_modules": "all-linear"} | options
-    model = peft.get_peft_model(Oracle(base).model, peft.LoraConfig(**options))
+    model = peft.get_peft_model(_oracle(base).model, peft.LoraConfig(**options))
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, weight in sorted(model.named_parameters()):
@@ -24,7 +35,7 @@ def make_adapter(base, folder, seed=0, strength=0.3, **options):
 
 
 def oracle_with(base, adapter, **options):
-    oracle = Oracle(base, **options)
+    oracle = Oracle(base, **options) if options else _oracle(base)
     if adapter:
         oracle.model = peft.PeftModel.from_pretrained(oracle.model, adapter).base_model.model.eval()
     return oracle

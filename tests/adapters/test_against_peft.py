@@ -28,7 +28,7 @@ PROJECTORS = {"idefics3": "connector", "smolvlm": "connector"} | dict.fromkeys(
 )
 
 
-@pytest.fixture(scope="module", params=[*VISION_MODELS, "mistral-window"])
+@pytest.fixture(scope="module", params=[*VISION_MODELS, "mistral-window", "qwen3"])
 def family(request):
     return request.param
 

@@ -41,7 +41,7 @@ STRICT_LIMITS = {
 def serve_tiny(model, *flags, **options):
     """A second thread would only spin, on a core that the front and the tests need."""
     flags = ("--served-model-name=tiny", "--image-decoders=2", "--watchdog-timeout=600", *flags)
-    return serve(model, *flags, forked=False, **options)
+    return serve(model, *flags, forked="api_key" not in options, **options)
 
 
 def image_part(url=IMAGE, **options):

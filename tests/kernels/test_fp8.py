@@ -111,7 +111,7 @@ def test_the_cache_rounds_and_clips_but_hides_no_overflow(rope_and_store):
 
 @pytest.mark.parametrize("attention", [paged_attention_triton, paged_attention_torch])
 def test_attention_reads_an_fp8_cache(attention):
-    step = make_step(MIXED)
+    step = make_step(MIXED if DEVICE == "cuda" else [(1, 70), (20, 41)])  # slow in the interpreter
     step.keys, step.values = step.keys.to(FP8), step.values.to(FP8)
     step.sequences = [(rows, k.to(FP8), v.to(FP8)) for rows, k, v in step.sequences]
     assert_attends(step.run(attention), step.dense_reference())

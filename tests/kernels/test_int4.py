@@ -53,6 +53,8 @@ def test_unpacking_matches_twin_bit_for_bit(dtype, group_size):
 @every_dtype
 @pytest.mark.parametrize("rows", [1, 5, 16, 17, 64, 65, 2048])
 def test_kernel_matches_twin(dtype, rows):
+    if DEVICE == "cpu" and dtype == torch.float32 and rows not in (5, 2048):
+        pytest.skip("the interpreter is slow, and float16 has the same shapes")
     (weight, _), bias = random_weight(32), normal(OUTPUTS, dtype=dtype)
     x = normal(rows, INPUTS + 16, dtype=dtype)[:, :INPUTS]
     assert_product_is_close(

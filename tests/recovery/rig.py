@@ -30,10 +30,10 @@ ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
 """On a busy machine, a tiny model's threads would spend their time waiting for each other."""
 
 
-def serve_with_standby(model, *flags, standby=True):
+def serve_with_standby(model, *flags, standby=True, forked=True):
     sizes = ("--dtype=float32", "--max-total-tokens=16384", "--max-running-requests=16")
     flags = (*sizes, "--image-decoders=2", *flags)
-    return serve(model, *flags, device=DEVICE, standby=standby, env=ONE_THREAD, forked=False)
+    return serve(model, *flags, device=DEVICE, standby=standby, env=ONE_THREAD, forked=forked)
 
 
 def poisoned(kind, rid, poisons=POISON, **sampling):

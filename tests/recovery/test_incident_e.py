@@ -7,7 +7,10 @@ from tests.recovery.streams import frozen_streams, unharmed
 def test_two_servers_on_one_device_lose_nothing_and_one_outlives_the_other(
     server, undisturbed, since, checkpoint
 ):
-    with serve_with_standby(checkpoint("llava")) as other, unharmed(server, undisturbed):
+    with (
+        serve_with_standby(checkpoint("llava"), forked=False) as other,
+        unharmed(server, undisturbed),
+    ):
         with unharmed(other, undisturbed) as streams:
             streams[0].wait_for_more(50)
         assert other.info()["engine_restarts"] == other.info()["step_retries"] == 0

@@ -20,7 +20,7 @@ def probes(server):
 
 
 def test_sigterm_drains_the_running_requests_even_through_a_recovery(checkpoint, undisturbed):
-    with serve_with_standby(checkpoint("llava"), "--drain-timeout=300") as server:
+    with serve_with_standby(checkpoint("llava"), "--drain-timeout=300", forked=False) as server:
         assert probes(server) == [200, 200, 200]
         streams, children = frozen_streams(server), children_of(server)
         for process in (server.process, *children):  # as a service manager does
@@ -40,7 +40,9 @@ def test_sigterm_drains_the_running_requests_even_through_a_recovery(checkpoint,
 
 
 def test_requests_that_outlast_the_drain_get_a_503(checkpoint):
-    with serve_with_standby(checkpoint("llava"), "--drain-timeout=0.5", standby=False) as server:
+    with serve_with_standby(
+        checkpoint("llava"), "--drain-timeout=0.5", standby=False, forked=False
+    ) as server:
         streams, children = frozen_streams(server), children_of(server)
         server.process.send_signal(SIGTERM)
         assert [stream.wait_for_end().error["code"] for stream in streams] == [503] * 4
@@ -50,7 +52,7 @@ def test_requests_that_outlast_the_drain_get_a_503(checkpoint):
 
 def test_when_no_worker_can_start_the_server_says_so_and_exits(checkpoint, tmp_path):
     model = shutil.copytree(checkpoint("llava"), tmp_path / "model")
-    with serve_with_standby(model) as server:
+    with serve_with_standby(model, forked=False) as server:
         streams, children = frozen_streams(server), children_of(server)
         (model / "model.safetensors").unlink()
         send_signal(server, "keeper", SIGKILL)
