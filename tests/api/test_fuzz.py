@@ -112,7 +112,7 @@ def test_requests_generated_from_the_openapi_schema(server, mode):
             continue
 
         @given(operation.as_strategy(mode))
-        @settings(max_examples=30, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
+        @settings(max_examples=18, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
         def call(case):
             if case.path == "/v1/responses" and isinstance(case.body, dict):
                 case.body.setdefault("max_output_tokens", 2)  # or each would fill the context

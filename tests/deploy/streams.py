@@ -12,8 +12,9 @@ from tests.checkpoints import picture
 from tests.recovery.rig import wait_until
 from tests.servers import data_url
 
+_TRIES = 4
 CHATS = [
-    chat_body(image_part(data_url(picture(40 + 9 * i, 60))), "What?", max_tokens=200)
+    chat_body(image_part(data_url(picture(40 + 9 * i, 60))), "What?", max_tokens=300)
     | NO_POISON
     | {"ignore_eos": True}
     for i in range(4)
@@ -61,28 +62,38 @@ def answer(front, body):
 @contextmanager
 def held_streams(front, worker_pids, bodies=CHATS):
     """Streams that stand still in mid-answer. After the block they run to their ends."""
-    workers, streams = list(map(psutil.Process, worker_pids)), []
-    try:
-        _tell(workers, psutil.Process.suspend)
-        for body in bodies:
-            streams.append(stream := Stream(front, body))
-            nudge(worker_pids, until=lambda stream=stream: stream.id or not stream.is_open)
-        assert all(stream.is_open for stream in streams), [stream.error for stream in streams]
-        yield streams
-    finally:
-        _tell(workers, psutil.Process.resume)
-    wait_until(lambda: not any(stream.is_open for stream in streams))
+    workers = list(map(psutil.Process, worker_pids))
+    for _ in range(_TRIES):
+        try:
+            _tell(workers, psutil.Process.suspend)
+            streams = [_begun(front, worker_pids, body) for body in bodies]
+            assert not any(stream.error for stream in streams), [each.error for each in streams]
+            # On a busy machine a nudge can last so long that an answer ends. Then start again.
+            if are_held := all(stream.is_open for stream in streams):
+                yield streams
+        finally:
+            _tell(workers, psutil.Process.resume)
+        wait_until(lambda streams=streams: not any(stream.is_open for stream in streams))
+        if are_held:
+            return
+    raise AssertionError("answers kept ending before all had begun")
+
+
+def _begun(front, worker_pids, body):
+    stream = Stream(front, body)
+    nudge(worker_pids, until=lambda: stream.id or not stream.is_open)
+    return stream
 
 
 def nudge(worker_pids, until):
-    """Runs stopped workers so briefly that no answer ends, however slow the way to the client."""
+    """Runs stopped workers for moments, with pauses in which a token can reach the client."""
     workers = list(map(psutil.Process, worker_pids))
 
     def step():
         _tell(workers, psutil.Process.resume)
         time.sleep(0.003)
         _tell(workers, psutil.Process.suspend)
-        time.sleep(0.06)
+        time.sleep(0.2)
         return until()
 
     wait_until(step)

@@ -46,15 +46,15 @@ def assert_same_answer(server, oracle, content, prompt, images=()):
     return reply.choices[0].message.content
 
 
-def ask_about(smolvlm, path, question, detail):
+def ask_about(smolvlm, path, question):
     server, oracle = smolvlm
     url = "data:image/jpeg;base64," + base64.b64encode(path.read_bytes()).decode()
     text = {"type": "text", "text": question}
-    content = [{"type": "image_url", "image_url": {"url": url, "detail": detail}}, text]
+    content = [{"type": "image_url", "image_url": {"url": url, "detail": "low"}}, text]
     prompt = oracle.processor.apply_chat_template(
         [{"role": "user", "content": [{"type": "image"}, text]}], add_generation_prompt=True
     )
-    oracle.processor.image_processor.do_image_splitting = detail != "low"
+    oracle.processor.image_processor.do_image_splitting = False
     with Image.open(path) as image:
         return assert_same_answer(server, oracle, content, prompt, [image.convert("RGB")])
 
@@ -62,15 +62,19 @@ def ask_about(smolvlm, path, question, detail):
 @pytest.mark.skipif("MMSERVE_TEST_IMAGES" not in os.environ, reason="needs the public images")
 def test_smolvlm_recognises_a_photograph(smolvlm):
     photograph = Path(os.environ["MMSERVE_TEST_IMAGES"], "exif", "Landscape_1.jpg")
-    assert "waterfall" in ask_about(smolvlm, photograph, "What is in this photo?", "low").lower()
+    assert "waterfall" in ask_about(smolvlm, photograph, "What is in this photo?").lower()
 
 
-def test_smolvlm_reads_a_strip_of_a_receipt_in_tiles(smolvlm, tmp_path):
+def test_smolvlm_reads_a_strip_of_a_receipt_in_tiles(smolvlm):
     with Image.open(Path(__file__).parents[2] / "assets" / "receipt.png") as receipt:
-        receipt.crop((0, 30, receipt.width, 30 + receipt.width // 4)).save(tmp_path / "strip.png")
-    assert (
-        "sunrise" in ask_about(smolvlm, tmp_path / "strip.png", "What is written?", "auto").lower()
-    )
+        strip = receipt.crop((0, 30, receipt.width, 30 + receipt.width // 4))
+    image = {"type": "image_url", "image_url": {"url": data_url(strip)}}
+    turn = {"role": "user", "content": [image, {"type": "text", "text": "What is written?"}]}
+    body = {"messages": [turn], "temperature": 0, "max_tokens": 24}
+    # The oracle would take another minute, and judges tiles on the tiny checkpoints.
+    reply = smolvlm[0].post(body, "/v1/chat/completions").json()
+    assert reply["usage"]["prompt_tokens"] > 5 * 64
+    assert "sunrise" in reply["choices"][0]["message"]["content"].lower()
 
 
 class Receipt(pydantic.BaseModel):
