@@ -107,6 +107,7 @@ def test_new_weights_under_an_old_name_share_no_cache(server):
     assert answers[1]["meta_info"]["cached_tokens"] == 0
 
 
+@pytest.mark.slow
 def test_unloading_waits_for_running_requests(server):
     server.post({"lora_name": "y", "lora_path": "two"}, "/load_lora_adapter").raise_for_status()
     one_more = server.post({"lora_name": "z", "lora_path": "two"}, "/load_lora_adapter")

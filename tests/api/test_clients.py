@@ -112,6 +112,7 @@ def test_past_the_bytes_comes_a_429_or_a_400_if_it_could_never_fit(strict):
     strict.assert_everything_came_back()
 
 
+@pytest.mark.slow
 def test_the_defaults_admit_4000_long_prompts_at_once(server):
     """They are as long as those that once ran a server out of memory. Then they leave."""
     body = generate_body(input_ids=[7] * 1024, sampling={"max_new_tokens": 1024})

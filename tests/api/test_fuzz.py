@@ -104,6 +104,7 @@ def test_mutated_requests(server, bystander, path, body):
 
 
 @pytest.mark.parametrize("mode", list(schemathesis.GenerationMode))
+@pytest.mark.slow
 def test_requests_generated_from_the_openapi_schema(server, mode):
     schema = schemathesis.openapi.from_dict(server.http.get("/openapi.json").json())
     checks = [schemathesis.checks.not_a_server_error, status_code_conformance]

@@ -65,6 +65,7 @@ def test_smolvlm_recognises_a_photograph(smolvlm):
     assert "waterfall" in ask_about(smolvlm, photograph, "What is in this photo?").lower()
 
 
+@pytest.mark.slow
 def test_smolvlm_reads_a_strip_of_a_receipt_in_tiles(smolvlm):
     with Image.open(Path(__file__).parents[2] / "assets" / "receipt.png") as receipt:
         strip = receipt.crop((0, 30, receipt.width, 30 + receipt.width // 4))
@@ -99,6 +100,7 @@ def test_smolvlm_reads_a_receipt_into_a_pydantic_model(smolvlm):
     assert (receipt.shop_name.upper().split()[0], receipt.total) == ("SUNRISE", 14.5)
 
 
+@pytest.mark.slow
 def test_smollm_chats():
     oracle, question = oracle_of(SMOLLM), "What is the capital of France?"
     prompt = oracle.tokenizer.apply_chat_template(

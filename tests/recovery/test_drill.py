@@ -10,6 +10,7 @@ from tests.parity.comparing import DEVICE
 from tests.recovery.rig import ONE_THREAD
 
 
+@pytest.mark.slow
 def test_the_drill_reports_each_fault(checkpoint, tmp_path):
     statuses = {"raise": 422, "oom": 422, "nan": 422, "tower": 422, "decoder": 400, "batch": 200}
     statuses |= {"kill": None, "assert": 422}  # the other deaths take long, and have their tests

@@ -3,6 +3,8 @@
 import shutil
 from signal import SIGKILL, SIGTERM
 
+import pytest
+
 from tests.recovery.rig import (
     assert_gone,
     children_of,
@@ -50,6 +52,7 @@ def test_requests_that_outlast_the_drain_get_a_503(checkpoint):
         assert_gone(children)
 
 
+@pytest.mark.slow
 def test_when_no_worker_can_start_the_server_says_so_and_exits(checkpoint, tmp_path):
     model = shutil.copytree(checkpoint("llava"), tmp_path / "model")
     with serve_with_standby(model, forked=False) as server:
