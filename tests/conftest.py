@@ -6,6 +6,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests import brake
+
 if not torch.cuda.is_available():
     # Read when a kernel is defined, so it has to be set before any is imported.
     os.environ["TRITON_INTERPRET"] = "1"
@@ -16,6 +18,8 @@ torch.set_num_threads(1)
 
 # A shell's background job ignores Ctrl-C, and the commands that tests interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+brake.connect()
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -40,6 +44,10 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+def pytest_runtest_teardown():
+    brake.release()
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,7 @@ from types import SimpleNamespace
 
 from mmserve.errors import StartupError
 from mmserve.launcher import READY, TETHER, Launched
+from tests.brake import sitecustomize as brake
 
 _IMPORTS = [
     "transformers.models.auto.tokenization_auto",
@@ -106,4 +107,6 @@ def _be_child(module, descriptor, front):
     signal.set_wakeup_fd(-1)
     os.closerange(3, descriptor)
     os.closerange(descriptor + 1, os.sysconf("SC_OPEN_MAX"))
+    if module == brake.WORKER:
+        brake.fit()
     importlib.import_module("mmserve.ipc.bootstrap").main(module, descriptor, front)

@@ -7,12 +7,13 @@ import openai
 import pytest
 
 from mmserve.errors import StartupError
+from tests import brake
 from tests.adapters.making import change_config, make_adapter
 from tests.parity.comparing import DEVICE
 from tests.servers import generate_body, serve
 
 PROMPT = "A question that is long enough to fill a few pages of the cache?"
-LONG = {"max_new_tokens": 1900}
+LONG = {"max_new_tokens": 200}
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +82,7 @@ def test_a_request_names_only_what_is_registered(server, root):
     assert server.post(generate_body([PROMPT] * 2, lora_path=["first"])).status_code == 400
 
 
+@brake.held()
 def test_waiting_for_a_slot_holds_up_no_base_request(server, root):
     other = str(root / "lr=1e-4")
     expected = {name: answer(server, name) for name in (other, None)}
@@ -107,7 +109,7 @@ def test_new_weights_under_an_old_name_share_no_cache(server):
     assert answers[1]["meta_info"]["cached_tokens"] == 0
 
 
-@pytest.mark.slow
+@brake.held()
 def test_unloading_waits_for_running_requests(server):
     server.post({"lora_name": "y", "lora_path": "two"}, "/load_lora_adapter").raise_for_status()
     one_more = server.post({"lora_name": "z", "lora_path": "two"}, "/load_lora_adapter")
@@ -119,8 +121,9 @@ def test_unloading_waits_for_running_requests(server):
         server.wait_for(lambda _: len(server.http.get("/v1/models").json()["data"]) == 3)
         assert server.post(generate_body(PROMPT, lora_path="y")).status_code == 400
         assert not unloading.done()
+        brake.release()
         *_, last = stream
-        assert last["meta_info"]["finish_reason"] == {"type": "length", "length": 1900}
+        assert last["meta_info"]["finish_reason"] == {"type": "length", "length": 200}
         assert "y" not in unloading.result().json()["loaded_adapters"]
 
 

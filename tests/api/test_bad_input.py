@@ -5,6 +5,7 @@ import math
 
 import pytest
 
+from tests import brake
 from tests.api.traffic import CHAT, IMAGE, POISON_ID, assert_refused, chat_body, image_part, send
 from tests.checkpoints import CONTEXT, SPARE_ROWS
 from tests.servers import generate_body
@@ -199,6 +200,7 @@ def test_more_choices_than_may_run_are_served_in_turns(strict):
     assert len(strict.generate("Hi", sampling={"n": 4, "max_new_tokens": 1})) == 4
 
 
+@brake.held()
 def test_an_id_is_taken_only_while_its_request_lives(server):
     body = generate_body("Hi", sampling={"max_new_tokens": 2000}, rid="mine", stream=True)
     with send(server, body) as first:

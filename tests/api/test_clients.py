@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from mmserve.settings import MIB
+from tests import brake
 from tests.api.traffic import CHAT, IMAGE, NO_POISON, assert_refused, chat_body, connect, head, send
 from tests.servers import generate_body
 
@@ -25,31 +26,27 @@ def paused(server):
 
 
 def endless(path, stream, text="Hi", tokens=900):
-    """It runs for much longer than any test waits."""
+    """Under the brake it never ends by itself."""
     if path == CHAT:
         return chat_body(text, max_tokens=tokens, ignore_eos=True, stream=stream, **NO_POISON)
     return generate_body(text, sampling=NO_POISON | {"max_new_tokens": tokens}, stream=stream)
 
 
-def pages_seen_until_idle(server):
-    pages = []
-    server.wait_for(lambda info: pages.append(info["kv_pages_in_use"]) or not info["live_requests"])
-    server.assert_everything_came_back()
-    return max(pages)
-
-
 @pytest.mark.parametrize("path", ["/generate", CHAT])
 @pytest.mark.parametrize("stream", [False, True])
 class TestLeaving:
+    @brake.held(after=64)
     def test_in_decode(self, strict, path, stream):
         with send(strict, endless(path, stream), path):
             strict.wait_for(lambda info: info["kv_pages_in_use"] >= 3)
-        assert pages_seen_until_idle(strict) < 40, "it ran on towards its 57 pages"
+        strict.assert_everything_came_back()
 
+    @brake.held(after=1)
     def test_in_prefill(self, strict, bystander, path, stream):
         with send(strict, endless(path, stream, f"{path}{stream}" + "x" * 700, 250), path):
             strict.wait_for(lambda info: info["kv_pages_in_use"] >= 8)
 
+    @brake.held()
     def test_while_queued(self, strict, path, stream):
         with send(strict, endless("/generate", False, ["a"] * 6)):
             strict.wait_for(lambda info: info["running_requests"])
@@ -94,6 +91,7 @@ def test_past_the_count_of_requests_comes_a_429(strict, sdk):
     assert sdk.chat.completions.create(**chat_body(max_tokens=1)).choices
 
 
+@brake.held()
 def test_past_the_bytes_comes_a_429_or_a_400_if_it_could_never_fit(strict):
     def costly(rows):
         sampling = NO_POISON | {"max_new_tokens": 1000}

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
+from tests import brake
 from tests.api.traffic import CHAT, IMAGE, NO_POISON, assert_refused, chat_body
 from tests.checkpoints import CONTEXT
 from tests.servers import generate_body
@@ -55,6 +56,7 @@ def test_a_model_is_retrieved_by_its_name(sdk):
         sdk.models.retrieve("another/model")
 
 
+@brake.held()
 def test_an_abort_ends_only_its_request_which_keeps_its_answer(server):
     mine, other = (server.events(generate_body("Hi", (), ENDLESS, rid=r)) for r in ("a", "a_1"))
     before, _ = next(mine), next(other)
@@ -70,6 +72,7 @@ def test_an_abort_ends_only_its_request_which_keeps_its_answer(server):
     server.assert_everything_came_back()
 
 
+@brake.held()
 def test_a_batch_is_aborted_by_its_rid_and_chat_by_abort_all(server):
     batch = server.events(generate_body(["a", "b"], (), ENDLESS, rid="batch"))
     chat = server.events(chat_body(max_tokens=1900, ignore_eos=True), CHAT)
@@ -82,6 +85,7 @@ def test_a_batch_is_aborted_by_its_rid_and_chat_by_abort_all(server):
     server.assert_everything_came_back()
 
 
+@brake.held()
 def test_a_full_server_still_takes_an_abort(strict):
     fields = NO_POISON | {"max_new_tokens": 1000, "n": 4}
     streams = [strict.events(generate_body("Hi", (), fields)) for _ in range(3)]

@@ -3,6 +3,7 @@ import re
 
 import psutil
 
+from tests import brake
 from tests.api.traffic import IMAGE, POISON
 from tests.servers import generate_body
 from tests.tools.commands import CHECKOUT
@@ -45,12 +46,12 @@ def test_a_nan_is_a_fault_and_a_conviction(strict):
     assert grown["mmserve_convictions_total"] == grown["mmserve_requests_total", "abort"] == 1
 
 
+@brake.held()
 def test_the_gauges_and_counters_follow_a_request_through_a_workers_death(guarded):
     guarded.generate("<image>", image_data=IMAGE)
     worker = psutil.Process(guarded.info()["engine_pids"][0])
     events = guarded.events(generate_body("Hi", sampling={"max_new_tokens": 900}))
     next(events)
-    worker.suspend()
     busy = guarded.metrics()
     worker.kill()
     assert (busy["vllm:num_requests_running"], busy["vllm:num_requests_waiting"]) == (1, 0)

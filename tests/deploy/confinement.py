@@ -11,7 +11,10 @@ from pathlib import Path
 
 import psutil
 
+from tests import brake
 from tests.tools.commands import CHECKOUT
+
+_IMPORT_PATHS = CHECKOUT, CHECKOUT / "vision", CHECKOUT / "kernels", brake.FOLDER
 
 
 def free_port():
@@ -52,11 +55,11 @@ def confined(command, env=None, **options):
         proxies = {f"{scheme}_proxy": proxy for scheme in ("http", "https", "all")}
         proxies["no_proxy"] = "127.0.0.1,localhost"
         env = {
-            **{name: os.environ[name] for name in ("PATH", "OMP_NUM_THREADS")},
+            **{name: os.environ[name] for name in ("PATH", "OMP_NUM_THREADS", brake.VARIABLE)},
             **proxies,
             **{name.upper(): value for name, value in proxies.items()},
             "HOME": home,
-            "PYTHONPATH": os.pathsep.join(str(CHECKOUT / p) for p in ("", "vision", "kernels")),
+            "PYTHONPATH": os.pathsep.join(map(str, _IMPORT_PATHS)),
             **(env or {}),
         }
         log_path = Path(home, "log")

@@ -1,20 +1,18 @@
 """Chats about images, streamed through whatever stands before the servers."""
 
 import threading
-import time
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 
 import httpx
-import psutil
 
+from tests import brake
 from tests.api.traffic import CHAT, NO_POISON, chat_body, image_part
 from tests.checkpoints import picture
 from tests.recovery.rig import wait_until
 from tests.servers import data_url
 
-_TRIES = 4
 CHATS = [
-    chat_body(image_part(data_url(picture(40 + 9 * i, 60))), "What?", max_tokens=300)
+    chat_body(image_part(data_url(picture(40 + 9 * i, 60))), "What?", max_tokens=120)
     | NO_POISON
     | {"ignore_eos": True}
     for i in range(4)
@@ -60,43 +58,19 @@ def answer(front, body):
 
 
 @contextmanager
-def held_streams(front, worker_pids, bodies=CHATS):
+def held_streams(front, bodies=CHATS):
     """Streams that stand still in mid-answer. After the block they run to their ends."""
-    workers = list(map(psutil.Process, worker_pids))
-    for _ in range(_TRIES):
-        try:
-            _tell(workers, psutil.Process.suspend)
-            streams = [_begun(front, worker_pids, body) for body in bodies]
-            assert not any(stream.error for stream in streams), [each.error for each in streams]
-            # On a busy machine a nudge can last so long that an answer ends. Then start again.
-            if are_held := all(stream.is_open for stream in streams):
-                yield streams
-        finally:
-            _tell(workers, psutil.Process.resume)
-        wait_until(lambda streams=streams: not any(stream.is_open for stream in streams))
-        if are_held:
-            return
-    raise AssertionError("answers kept ending before all had begun")
+    with brake.held():
+        streams = [_begun(front, body) for body in bodies]
+        yield streams
+    wait_until(lambda: not any(stream.is_open for stream in streams))
 
 
-def _begun(front, worker_pids, body):
+def _begun(front, body):
     stream = Stream(front, body)
-    nudge(worker_pids, until=lambda: stream.id or not stream.is_open)
+    wait_until(lambda: stream.id or not stream.is_open)
+    assert stream.is_open, stream.error
     return stream
-
-
-def nudge(worker_pids, until):
-    """Runs stopped workers for moments, with pauses in which a token can reach the client."""
-    workers = list(map(psutil.Process, worker_pids))
-
-    def step():
-        _tell(workers, psutil.Process.resume)
-        time.sleep(0.003)
-        _tell(workers, psutil.Process.suspend)
-        time.sleep(0.2)
-        return until()
-
-    wait_until(step)
 
 
 def assert_whole(streams, answers):
@@ -114,9 +88,3 @@ def cut_short(streams, answers):
         else:
             assert_whole([stream], [text])
     return errors
-
-
-def _tell(workers, order):
-    for worker in workers:
-        with suppress(psutil.NoSuchProcess):
-            order(worker)

@@ -76,7 +76,7 @@ def test_the_probes_keep_a_draining_server_alive_and_send_it_nobody(checkpoint, 
     with serve(checkpoint("llava"), *flags) as server:
         server.http.headers["authorization"] = "Bearer a"
         assert passing_probes() == {"startup", "liveness", "readiness"}
-        with held_streams(server, server.info()["engine_pids"], CHATS[:1]) as streams:
+        with held_streams(server, CHATS[:1]) as streams:
             server.process.terminate()
             server.wait_for(lambda info: info["state"] == "draining")
             assert passing_probes() == {"startup", "liveness"}

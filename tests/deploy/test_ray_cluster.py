@@ -4,11 +4,12 @@ import httpx
 import psutil
 import pytest
 
+from tests import brake
 from tests.api.traffic import CHAT, POISON, assert_refused, chat_body, image_part
 from tests.checkpoints import picture
 from tests.deploy.ray_cluster import ray_cluster, wait_at_leisure
-from tests.deploy.streams import CHATS, answer, assert_whole, cut_short, held_streams, nudge
-from tests.recovery.rig import wait_until
+from tests.deploy.streams import CHATS, answer, assert_whole, cut_short, held_streams
+from tests.recovery.rig import assert_gone, wait_until
 from tests.servers import generate_body
 
 POISONED = chat_body(image_part(), POISON, temperature=1)
@@ -21,7 +22,7 @@ def cluster(checkpoint, answers):
         cluster.scale(min_replicas=1, max_replicas=2)
         cluster.wait_for_replicas(RUNNING=1)
         wait_at_leisure(lambda: cluster.http.get("/ready").is_success)
-        with held_streams(cluster, cluster.workers(1), CHATS[:2]) as streams:
+        with held_streams(cluster, CHATS[:2]) as streams:
             cluster.wait_for_replicas(RUNNING=2)
         assert_whole(streams, answers[:2])
         yield cluster
@@ -44,16 +45,15 @@ def test_the_routes_are_a_servers(cluster, plain_server):
 
 
 def test_a_client_that_leaves_ends_its_request(cluster):
-    workers = cluster.workers()
-    with held_streams(cluster, workers, CHATS[:2]) as streams:
+    with held_streams(cluster, CHATS[:2]) as streams:
         for stream in streams:
             stream.leave()
-        nudge(workers, until=lambda: not any(stream.is_open for stream in streams))
+        brake.hold(after=64)  # a reader leaves when its next event comes
         wait_until(lambda: not any(info["live_requests"] for info in cluster.infos()))
 
 
 def test_an_abort_reaches_the_replica_that_has_the_request(cluster, answers):
-    with held_streams(cluster, cluster.workers(), CHATS[:1]) as (stream,):
+    with held_streams(cluster, CHATS[:1]) as (stream,):
         wait_until(lambda: cluster.info()["live_requests"] == 0)  # calls now go to the idle one
         assert cluster.post({"rid": stream.id}, "/abort_request").status_code == 200
         wait_until(lambda: not stream.is_open)
@@ -76,10 +76,9 @@ def test_the_replicas_refill_a_board_that_has_died(cluster):
 
 
 def test_a_killed_replica_breaks_off_only_its_own_streams(cluster, answers):
-    workers = cluster.workers()
-    replica = psutil.Process(workers[0]).parent()
+    replica = psutil.Process(cluster.workers()[0]).parent()
     children = replica.children()
-    with held_streams(cluster, workers) as streams:
+    with held_streams(cluster) as streams:
         replica.kill()
         cluster.wait_for_replicas(RUNNING=1, STARTING=1)
         cluster.scale(max_replicas=1)  # which spares the test the rest of that start
@@ -87,23 +86,15 @@ def test_a_killed_replica_breaks_off_only_its_own_streams(cluster, answers):
     assert 0 < len(errors) < len(streams)
     assert all(isinstance(error, httpx.RemoteProtocolError) for error in errors), errors
     assert answer(cluster, CHATS[0]) == answers[0]
-    wait_until(lambda: not any(map(_runs, children)))
+    assert_gone(children)
 
 
 def test_a_replica_that_ray_stops_finishes_its_streams(cluster, answers):
     cluster.wait_for_replicas(RUNNING=1)
-    workers = cluster.workers(1)
-    children = psutil.Process(workers[0]).parent().children()
-    with held_streams(cluster, workers, CHATS[:2]) as streams:
+    children = psutil.Process(*cluster.workers(1)).parent().children()
+    with held_streams(cluster, CHATS[:2]) as streams:
         cluster.remove_application()
         wait_at_leisure(lambda: cluster.http.get("/ready").status_code == 404)
         assert all(stream.is_open for stream in streams)
     assert_whole(streams, answers[:2])
-    wait_until(lambda: not any(map(_runs, children)))
-
-
-def _runs(process):
-    try:
-        return process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+    assert_gone(children)

@@ -55,19 +55,14 @@ def fleet(request, checkpoint):
         yield request.param, stack.enter_context(route(request.param, servers)), servers
 
 
-def workers_of(servers):
-    return [pid for server in servers for pid in server.info()["engine_pids"]]
-
-
 def test_a_server_that_drains_loses_nobody(fleet, answers):
-    name, router, (leaving, staying) = fleet
-    with held_streams(router, workers_of([leaving, staying])) as streams:
+    name, router, (leaving, _) = fleet
+    with held_streams(router) as streams:
         loads = [worker["load"] for worker in router.http.get("/get_loads").json()["workers"]]
         assert min(loads) > 2 if name == "sglang" else loads == [2, 2]  # tokens, or requests
         leaving.process.terminate()
         leaving.wait_for(lambda info: info["state"] == "draining")
-        staying_workers = workers_of([staying])
-        with held_streams(router, staying_workers, CHATS[:2]) as newcomers:
+        with held_streams(router, CHATS[:2]) as newcomers:
             assert leaving.metrics()["mmserve_http_responses_total", CHAT, "503"] > 0
     assert_whole(streams, answers)
     assert_whole(newcomers, answers[:2])
@@ -81,18 +76,18 @@ def test_a_poison_request_is_not_retried_and_a_kill_breaks_off_one_servers_strea
     assert_refused(router.post(chat_body(image_part(), POISON), CHAT), None, status=422)
     assert sorted(server.info()["engine_restarts"] for server in servers) == [0, 2]
 
-    with held_streams(router, workers_of(servers)) as streams:
+    with held_streams(router) as streams:
         servers[0].process.kill()
     errors = cut_short(streams, answers)
     assert [type(error) for error in errors] == [httpx.RemoteProtocolError] * 2
     assert [answer(router, body) for body in CHATS[:2]] == answers[:2]
 
 
-def test_the_load_counts_the_requests_of_a_stopped_worker(plain_server):
+def test_the_load_counts_the_requests_that_are_running(plain_server):
     idle = {"dp_rank": 0, "num_reqs": 0, "num_waiting_reqs": 0, "num_tokens": 0}
     assert plain_server.http.get("/get_load").json() == [idle]
     usage = plain_server.post(CHATS[0] | {"max_tokens": 1}, CHAT).json()["usage"]
-    with held_streams(plain_server, workers_of([plain_server]), CHATS[:1]):
+    with held_streams(plain_server, CHATS[:1]):
         (load,) = plain_server.http.get("/get_load").json()
     assert 0 < load.pop("num_tokens") - usage["prompt_tokens"] < CHATS[0]["max_tokens"]
     assert load == {"dp_rank": 0, "num_reqs": 1, "num_waiting_reqs": 0}

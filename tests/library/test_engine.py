@@ -6,7 +6,6 @@ import os
 import pickle
 import signal
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,8 +15,10 @@ from PIL import Image
 
 from mmserve import Convicted, Engine, InvalidRequest, StartupError, Unavailable
 from mmserve.client import data_url
+from tests import brake
 from tests.adapters.making import make_adapter
 from tests.api.traffic import NO_POISON, POISON, POISON_ID
+from tests.recovery.rig import wait_until
 from tests.tools.commands import HOUSE
 
 SHORT = {"temperature": 0, "ignore_eos": True, "max_tokens": 6} | NO_POISON
@@ -49,15 +50,8 @@ def generations(engine, monkeypatch):
     return seen
 
 
-def wait_for(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
-
-
 def assert_aborted(engine, generations):
-    wait_for(lambda: not engine._host.service.quota.requests)
+    wait_until(lambda: not engine._host.service.quota.requests)
     assert [generation.finish.reason for generation in generations] == ["abort"]
 
 
@@ -202,6 +196,7 @@ def test_a_poisonous_call_fails_alone(engine):
         list(engine.stream_generate(POISON, **SHORT))
 
 
+@brake.held()
 def test_leaving_a_loop_aborts(engine, generations):
     stream = engine.stream_generate("Hi", **ENDLESS)
     for _ in stream:
@@ -209,6 +204,7 @@ def test_leaving_a_loop_aborts(engine, generations):
     assert_aborted(engine, generations)
 
 
+@brake.held()
 def test_leaving_an_async_loop_aborts(engine, generations):
     async def leave():
         async for _ in engine.stream_generate("Hi", **ENDLESS):
@@ -218,19 +214,21 @@ def test_leaving_an_async_loop_aborts(engine, generations):
     asyncio.run(leave())
 
 
+@brake.held()
 def test_cancelling_aborts(engine, generations):
     async def cancel():
         task = asyncio.create_task(engine.agenerate("Hi", **ENDLESS))
-        await asyncio.to_thread(wait_for, lambda: generations)
+        await asyncio.to_thread(wait_until, lambda: generations)
         task.cancel()
         await asyncio.to_thread(assert_aborted, engine, generations)
 
     asyncio.run(cancel())
 
 
+@brake.held()
 def test_ctrl_c_aborts(engine, generations):
     def interrupt():
-        wait_for(lambda: generations and generations[0].tokens)
+        wait_until(lambda: generations and generations[0].tokens)
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's & ignores it
@@ -255,6 +253,7 @@ def test_a_fork_is_refused_and_leaves_the_engine_alone(engine):
     assert engine.generate("Hi", **SHORT).token_ids
 
 
+@brake.held()
 def test_closing_fails_running_calls_and_ends_every_process(engine):
     service = engine._host.service
     children = [service.fleet.crews[0].worker.pid, *service.decoders.pids, *service.grammars.pids]

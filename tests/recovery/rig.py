@@ -23,7 +23,7 @@ SECRET = "xyzzy"
 """Every prompt holds it, and the log must not."""
 SYSTEM_PROMPT = list(range(32, 72))  # two and a half pages
 WATCHDOG_SECONDS = 3 if DEVICE == "cpu" else 8
-LATE = 300 if DEVICE == "cpu" else 1500  # tokens that take far longer than starting a stream
+LATE = 100
 IMAGE_SECONDS = 2
 QUARANTINE_SECONDS = 8
 ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}

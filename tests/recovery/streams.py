@@ -2,13 +2,22 @@
 
 import threading
 from contextlib import closing, contextmanager
+from signal import SIGSTOP
 
 import httpx
-import psutil
 
+from tests import brake
 from tests.checkpoints import picture
 from tests.parity.comparing import DEVICE
-from tests.recovery.rig import POISON, SAMPLER_POISON, SECRET, SYSTEM_PROMPT, wait_until
+from tests.recovery.rig import (
+    POISON,
+    SAMPLER_POISON,
+    SECRET,
+    SYSTEM_PROMPT,
+    poisoned_late,
+    send_signal,
+    wait_until,
+)
 from tests.servers import generate_body
 
 LENGTH = 600 if DEVICE == "cpu" else 1900
@@ -88,11 +97,20 @@ class Stream:
 
 def frozen_streams(server):
     """The bystanders, each in the middle of its answer, with the worker stopped."""
-    worker = psutil.Process(*server.info()["engine_pids"])
-    streams = [Stream(server, body) for body in BYSTANDERS]
-    wait_until(lambda: all(stream.ids for stream in streams))
-    worker.suspend()
+    with brake.held():
+        streams = [Stream(server, body) for body in BYSTANDERS]
+        wait_until(lambda: all(stream.ids for stream in streams))
+        send_signal(server, "engine", SIGSTOP)
     return streams
+
+
+def late_culprit(server, kind):
+    """A stream that will draw its own poison, but only after `brake.release()`."""
+    body = poisoned_late(kind, "culprit")
+    brake.hold(asking=body["sampling_params"]["max_new_tokens"])
+    culprit = Stream(server, body)
+    wait_until(lambda: culprit.ids)
+    return culprit
 
 
 @contextmanager

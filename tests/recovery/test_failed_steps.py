@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests import brake
 from tests.recovery.rig import (
     LATE,
     POISON,
@@ -10,10 +11,9 @@ from tests.recovery.rig import (
     TOWER_WIDTH,
     error_of,
     poisoned,
-    poisoned_late,
     with_image,
 )
-from tests.recovery.streams import HARMLESS, Stream, unharmed
+from tests.recovery.streams import HARMLESS, late_culprit, unharmed
 
 CAUSES = {"raise": "injected fault", "oom": "out of memory", "nan": "not finite"}
 each_kind = pytest.mark.parametrize("kind", CAUSES)
@@ -57,10 +57,9 @@ def test_an_image_that_breaks_the_tower_fails_alone(server, undisturbed, since, 
 
 @pytest.mark.parametrize("kind", ["raise", "nan"])
 def test_the_oldest_request_fails_alone_late_in_its_answer(server, undisturbed, since, kind):
-    culprit = Stream(server, poisoned_late(kind, "culprit"))
-    culprit.wait_for_more(1)
+    culprit = late_culprit(server, kind)
     with unharmed(server, undisturbed):
-        assert culprit.is_open
+        brake.release()
         assert culprit.wait_for_end().error["code"] == 422
     assert len(culprit.ids) > LATE // 2
     assert culprit.ids.index(POISON[kind]) == len(culprit.ids) - 1

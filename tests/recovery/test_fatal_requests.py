@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
+from tests import brake
 from tests.checkpoints import picture
 from tests.recovery.rig import (
     LATE,
@@ -11,10 +12,9 @@ from tests.recovery.rig import (
     TOWER_WIDTH,
     error_of,
     poisoned,
-    poisoned_late,
     with_image,
 )
-from tests.recovery.streams import HARMLESS, Stream, unharmed
+from tests.recovery.streams import HARMLESS, late_culprit, unharmed
 from tests.servers import generate_body
 
 
@@ -43,10 +43,9 @@ def test_a_segfault_convicts_its_request_which_is_then_refused_for_a_while(
 
 
 def test_an_assert_late_in_the_oldest_answer_convicts_only_that_request(server, undisturbed, since):
-    culprit = Stream(server, poisoned_late("assert", "culprit"))
-    culprit.wait_for_more(1)
+    culprit = late_culprit(server, "assert")
     with unharmed(server, undisturbed):
-        assert culprit.is_open
+        brake.release()
         assert culprit.wait_for_end().error["code"] == 422
     assert len(culprit.ids) > LATE // 2
     assert culprit.ids.index(POISON["assert"]) == len(culprit.ids) - 1

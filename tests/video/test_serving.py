@@ -12,8 +12,9 @@ from mmserve.models.config import read_spec
 from mmserve.settings import Settings
 from mmserve_vision.layout import Footage
 from mmserve_vision.video.base import Pace
+from tests import brake
 from tests.checkpoints import picture, spelt
-from tests.recovery.rig import error_of, send_signal
+from tests.recovery.rig import error_of, send_signal, wait_until
 from tests.recovery.streams import Stream
 from tests.servers import generate_body, serve
 from tests.video.films import encode, file_url, frame_urls, frames_of
@@ -123,11 +124,12 @@ def test_no_file_shares_a_videos_place_in_the_caches(server, checkpoint):
 
 
 def test_an_answer_outlives_its_worker(server):
-    body = about(listed(84, 56, 6), sampling={"max_new_tokens": 400})
+    body = about(listed(84, 56, 6), sampling={"max_new_tokens": 100})
     expected, restarts = server.post(body).json(), server.info()["engine_restarts"]
-    stream = Stream(server, body)  # which has had no need to decode the frames
-    stream.wait_for_more(1)
-    send_signal(server, "engine", signal.SIGKILL)
+    with brake.held():
+        stream = Stream(server, body)  # which has had no need to decode the frames
+        wait_until(lambda: stream.ids)
+        send_signal(server, "engine", signal.SIGKILL)
     assert stream.wait_for_end().ids == expected["output_ids"]
     assert server.info()["engine_restarts"] == restarts + 1
 

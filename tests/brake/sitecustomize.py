@@ -1,0 +1,31 @@
+"""The worker's half of the brake. Python imports a module of this name as it starts."""
+
+import os
+import sys
+from pathlib import Path
+
+VARIABLE = "MMSERVE_TEST_BRAKE"
+WORKER = "mmserve.runner.worker"
+
+
+def fit():
+    from mmserve.engine.scheduler import Scheduler
+
+    fill = Scheduler._fill
+    Scheduler._fill = lambda self, group: fill(self, _free_to_go(group))
+
+
+def _free_to_go(sequences):
+    try:
+        after, asking = map(int, Path(os.environ[VARIABLE]).read_text().split())
+    except FileNotFoundError:
+        return sequences
+    return [
+        each
+        for each in sequences
+        if each.known - each.prompt_length < after or each.sampling.max_new_tokens < asking
+    ]
+
+
+if WORKER in sys.orig_argv and VARIABLE in os.environ:
+    fit()
