@@ -13,7 +13,7 @@ from mmserve.api.body import refuse_unsupported, validate
 from mmserve.api.openapi import takes
 from mmserve.api.plain import attempt
 from mmserve.errors import RequestError
-from mmserve.intake.draft import Schema
+from mmserve.intake.schema import Schema
 from mmserve.service import Service
 
 Change = Callable[[Service, dict[str, Any]], Awaitable[str]]

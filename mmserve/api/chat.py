@@ -12,18 +12,20 @@ from mmserve.api.videos import VideoUrl
 from mmserve.errors import InvalidRequest
 from mmserve.intake.draft import (
     Chat,
-    Count,
-    DetailName,
     Draft,
     FieldNames,
     ImageInput,
-    ListOf,
     PastCall,
-    Schema,
-    TopLogprobCount,
     Turn,
     Variable,
     VideoInput,
+)
+from mmserve.intake.schema import (
+    Count,
+    DetailName,
+    ListOf,
+    Schema,
+    TopLogprobCount,
     detail_of,
     few_keys,
 )

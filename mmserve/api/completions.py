@@ -13,7 +13,8 @@ from mmserve.api.constraints import one_constraint
 from mmserve.api.cursor import News
 from mmserve.api.options import ChoiceOptions, read_options
 from mmserve.errors import InvalidRequest, OverLimit
-from mmserve.intake.draft import Count, FieldNames, ListOf, TopLogprobCount
+from mmserve.intake.draft import FieldNames
+from mmserve.intake.schema import Count, ListOf, TopLogprobCount
 from mmserve.ipc.messages import TopLogprobs
 from mmserve.service import Service
 from mmserve.supervisor.journal import Generation

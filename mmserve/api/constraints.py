@@ -6,9 +6,10 @@ from pydantic import ConfigDict, Field
 
 from mmserve.api import wire
 from mmserve.errors import InvalidRequest
-from mmserve.intake.draft import Constraint, ListOf, Schema
+from mmserve.intake.draft import Constraint
 from mmserve.intake.grammar_kinds import GrammarKind
 from mmserve.intake.grammars import Grammar
+from mmserve.intake.schema import ListOf, Schema
 
 _ANY_OBJECT = {"type": "object"}
 

@@ -17,8 +17,8 @@ from mmserve.api.body import validate
 from mmserve.api.openapi import takes
 from mmserve.api.plain import attempt
 from mmserve.errors import InvalidRequest, RequestError
-from mmserve.intake.draft import Schema
 from mmserve.intake.quota import Lease, Quota
+from mmserve.intake.schema import Schema
 from mmserve.service import Service
 from mmserve.settings import MIB
 

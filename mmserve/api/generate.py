@@ -14,21 +14,17 @@ from mmserve.api.constraints import GrammarFields, one_constraint
 from mmserve.api.options import UNSUPPORTED_EVERYWHERE, RequestName, joint_salt
 from mmserve.api.videos import VideoUrl
 from mmserve.errors import InvalidRequest, OverLimit
-from mmserve.intake.draft import (
+from mmserve.intake.draft import Constraint, Draft, FieldNames, ImageInput, VideoInput
+from mmserve.intake.schema import (
     CacheSalt,
-    Constraint,
     Count,
     DetailName,
-    Draft,
-    FieldNames,
-    ImageInput,
     ListOf,
     ProcessorOptions,
     SamplingFields,
     Schema,
     Seed,
     TopLogprobCount,
-    VideoInput,
     detail_of,
 )
 from mmserve.ipc.messages import TopLogprobs

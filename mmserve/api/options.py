@@ -8,11 +8,10 @@ from pydantic import BeforeValidator, Field
 from mmserve.api.body import refuse_unsupported, validate
 from mmserve.api.constraints import FormatFields, Option, ResponseFormat
 from mmserve.errors import InvalidRequest
-from mmserve.intake.draft import (
+from mmserve.intake.draft import Draft, FieldNames
+from mmserve.intake.schema import (
     CacheSalt,
     Count,
-    Draft,
-    FieldNames,
     ProcessorOptions,
     SamplingFields,
     Schema,

@@ -10,17 +10,13 @@ from mmserve.api.options import FEW_PARTS, Options, Role, read_options, template
 from mmserve.api.response_output import ResponseOutput
 from mmserve.api.tools import Arguments, ResponseTools, Toolbox
 from mmserve.errors import InvalidRequest
-from mmserve.intake.draft import (
-    Chat,
+from mmserve.intake.draft import Chat, FieldNames, ImageInput, PastCall, Turn
+from mmserve.intake.schema import (
     Count,
     DetailName,
-    FieldNames,
-    ImageInput,
     ListOf,
-    PastCall,
     Schema,
     TopLogprobCount,
-    Turn,
     detail_of,
     few_keys,
 )

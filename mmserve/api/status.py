@@ -16,7 +16,8 @@ from mmserve import __version__
 from mmserve.api import wire
 from mmserve.engine.pages import PAGE_SIZE
 from mmserve.errors import Overloaded, RequestError
-from mmserve.intake.draft import Draft, FieldNames, SamplingFields
+from mmserve.intake.draft import Draft, FieldNames
+from mmserve.intake.schema import SamplingFields
 from mmserve.ipc.messages import MemoryPlan
 from mmserve.service import Service
 from mmserve.supervisor.crew import Crew

@@ -15,9 +15,10 @@ from mmserve.api.chat import Conversation, Messages
 from mmserve.api.openapi import takes
 from mmserve.api.plain import attempt
 from mmserve.errors import InvalidRequest, RequestError
-from mmserve.intake.draft import Draft, FieldNames, ListOf, ProcessorOptions, SamplingFields, Schema
+from mmserve.intake.draft import Draft, FieldNames
 from mmserve.intake.prompt import out_of_range
 from mmserve.intake.quota import Lease
+from mmserve.intake.schema import ListOf, ProcessorOptions, SamplingFields, Schema
 from mmserve.service import Service
 from mmserve_vision.layout import Layout
 

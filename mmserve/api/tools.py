@@ -10,8 +10,9 @@ from mmserve.api import wire
 from mmserve.api.constraints import Option, one_constraint, one_option
 from mmserve.errors import InvalidRequest
 from mmserve.intake import grammar_kinds
-from mmserve.intake.draft import CallPlace, Constraint, ListOf, Schema
+from mmserve.intake.draft import CallPlace, Constraint
 from mmserve.intake.grammars import Grammar
+from mmserve.intake.schema import ListOf, Schema
 from mmserve.supervisor.calls import GrowingCall
 
 FEW_TOOLS = Field(max_length=1024)

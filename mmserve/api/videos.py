@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import ConfigDict, Field, model_validator
 
-from mmserve.intake.draft import ListOf, Schema
+from mmserve.intake.schema import ListOf, Schema
 
 
 class VideoUrl(Schema):

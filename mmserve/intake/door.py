@@ -11,11 +11,12 @@ import msgspec
 
 from mmserve.errors import InvalidRequest, OverLimit
 from mmserve.intake.adapters import Adapters
-from mmserve.intake.draft import Draft, ImageInput, Order, TextRules
+from mmserve.intake.draft import Draft, ImageInput
 from mmserve.intake.fetcher import Fetcher
 from mmserve.intake.grammars import Grammar, Grammars, Match, Standing
 from mmserve.intake.local_files import LocalFiles
 from mmserve.intake.media import MediaReader
+from mmserve.intake.order import Order, TextRules
 from mmserve.intake.parallel import in_parallel
 from mmserve.intake.pictures import Picture, Pictures
 from mmserve.intake.pool import BadInput

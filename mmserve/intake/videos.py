@@ -8,12 +8,13 @@ from hashlib import sha256
 import msgspec
 
 from mmserve.errors import InvalidRequest, OverLimit
-from mmserve.intake.draft import Draft, ImageInput, ProcessorOptions, VideoInput
+from mmserve.intake.draft import Draft, ImageInput, VideoInput
 from mmserve.intake.media import Film, MediaReader
 from mmserve.intake.parallel import in_parallel
 from mmserve.intake.pictures import Picture, Pictures
 from mmserve.intake.pool import BadInput
 from mmserve.intake.quota import Lease
+from mmserve.intake.schema import ProcessorOptions
 from mmserve.settings import Settings
 from mmserve_vision.layout import Layout
 from mmserve_vision.video.base import DEFAULT_FPS, Pace

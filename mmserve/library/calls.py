@@ -15,17 +15,8 @@ from mmserve.api.generate import DEFAULT_MAX_NEW_TOKENS
 from mmserve.api.options import CoreOptions
 from mmserve.api.tools import ChatTools, written_call
 from mmserve.errors import InvalidRequest
-from mmserve.intake.draft import (
-    Count,
-    DetailName,
-    Draft,
-    FieldNames,
-    ImageInput,
-    ListOf,
-    Schema,
-    VideoInput,
-    detail_of,
-)
+from mmserve.intake.draft import Draft, FieldNames, ImageInput, VideoInput
+from mmserve.intake.schema import Count, DetailName, ListOf, Schema, detail_of
 from mmserve.library.answers import Answer, FinishReason, OnText
 from mmserve.library.images import ImageObject, image_url, video_urls
 from mmserve.service import Service

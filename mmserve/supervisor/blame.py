@@ -8,8 +8,8 @@ against those present, so that every chain of them ends.
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from mmserve.supervisor.handles import Death
 from mmserve.supervisor.journal import Generation
+from mmserve.supervisor.reports import Death
 
 MAX_UNEXPLAINED_DEATHS = 4
 # One death seldom comes from a batch's size, and everyone pays for the cap while it lasts.

@@ -6,7 +6,7 @@ The fence: a worker is activated only after the one before it has been killed an
 import asyncio
 import logging
 from itertools import count
-from typing import Any, NoReturn, Protocol
+from typing import NoReturn
 
 from msgspec.structs import replace
 
@@ -15,25 +15,14 @@ from mmserve.ipc.messages import Activate, Active, Boot, MemoryPlan
 from mmserve.models.sharding import split_model
 from mmserve.models.spec import ModelSpec
 from mmserve.settings import Settings
-from mmserve.supervisor.handles import Death, Died, Keeper, OnLoading, Outage, Worker
+from mmserve.supervisor.handles import Died, Keeper, OnLoading, Worker
+from mmserve.supervisor.reports import Death, Listener, Outage
 
 _MAX_FAILED_STARTS = 3
 _PATROL_SECONDS = 0.1
 _KEEPER_DIED = "the keeper died, so everything is reloaded"
 
 log = logging.getLogger(__name__)
-
-
-class Listener(Protocol):
-    def activation(self, rank: int) -> Activate: ...
-
-    def on_active(self, rank: int, worker: Worker, plan: MemoryPlan) -> None: ...
-
-    def on_message(self, rank: int, message: Any) -> None: ...
-
-    def on_death(self, rank: int, death: Death) -> None: ...
-
-    def on_outage(self, rank: int, outage: Outage) -> None: ...
 
 
 class Crew:

@@ -6,8 +6,9 @@ import logging
 from mmserve.errors import StartupError
 from mmserve.models.spec import ModelSpec
 from mmserve.settings import Settings
-from mmserve.supervisor.crew import Crew, Listener
+from mmserve.supervisor.crew import Crew
 from mmserve.supervisor.handles import OnLoading
+from mmserve.supervisor.reports import Listener
 
 _RETRY_SECONDS = 60
 

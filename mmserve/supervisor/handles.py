@@ -10,8 +10,7 @@ import signal
 import socket
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from enum import Enum, auto
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -40,23 +39,6 @@ _SILENCE_WHILE_STARTING = 600
 
 M = TypeVar("M", bound=Message)
 OnLoading = Callable[[Loading], None]
-
-
-class Death(NamedTuple):
-    number: int
-    cause: str
-    from_outside: bool
-    """An operator's or the kernel's SIGKILL, or the keeper's death. It never convicts."""
-    steps: list[list[Member]]
-    """The steps that the worker had begun and not reported."""
-
-
-class Outage(Enum):
-    """Why a replica will have no worker for a while. A standby's takeover is too short to count."""
-
-    NONE = auto()
-    STARTING = auto()
-    FAILING = auto()
 
 
 class Died(Exception):

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator
 from typing import Literal, NamedTuple
 
 from mmserve.errors import RequestError
-from mmserve.intake.draft import Order
 from mmserve.intake.grammars import Match
+from mmserve.intake.order import Order
 from mmserve.intake.quota import Origin
 from mmserve.intake.tokenizer import Tokenizer
 from mmserve.ipc.messages import Mask, Score, Submit, Token, TopLogprobs

@@ -6,7 +6,7 @@ from operator import itemgetter
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from mmserve.intake.draft import Order
+    from mmserve.intake.order import Order
 
 MAX_ENTRIES = 4096
 

@@ -2,12 +2,13 @@
 
 import asyncio
 
-from mmserve.intake.draft import Order
+from mmserve.intake.order import Order
 from mmserve.intake.pictures import Pictures
 from mmserve.ipc.messages import Abort, AddAdapter, DropAdapter, Load, MemoryPlan, Message, Pixels
 from mmserve.supervisor.blame import Verdict
-from mmserve.supervisor.handles import Outage, Worker
+from mmserve.supervisor.handles import Worker
 from mmserve.supervisor.journal import Generation
+from mmserve.supervisor.reports import Outage
 
 
 class Replica:

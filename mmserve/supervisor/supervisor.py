@@ -14,8 +14,8 @@ from typing import Any
 from msgspec.structs import astuple
 
 from mmserve.errors import Convicted, RequestError, Unavailable
-from mmserve.intake.draft import Order
 from mmserve.intake.grammars import Grammars
+from mmserve.intake.order import Order
 from mmserve.intake.pictures import Pictures
 from mmserve.intake.pool import BadInput
 from mmserve.intake.quota import Origin
@@ -32,11 +32,12 @@ from mmserve.ipc.messages import (
     Retrying,
 )
 from mmserve.supervisor.blame import MAX_UNEXPLAINED_DEATHS, Verdict, close_case, judge
-from mmserve.supervisor.handles import Death, Outage, Worker
+from mmserve.supervisor.handles import Worker
 from mmserve.supervisor.journal import Call, Finish, Generation
 from mmserve.supervisor.metrics import Metrics
 from mmserve.supervisor.quarantine import Quarantine
 from mmserve.supervisor.replica import Replica
+from mmserve.supervisor.reports import Death, Outage
 from mmserve.supervisor.router import Router
 from mmserve_vision.layout import Size
 

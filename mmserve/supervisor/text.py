@@ -2,7 +2,7 @@
 
 import codecs
 
-from mmserve.intake.draft import TextRules
+from mmserve.intake.order import TextRules
 from mmserve.intake.tokenizer import Tokenizer
 from mmserve.supervisor.calls import CallReader
 

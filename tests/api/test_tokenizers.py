@@ -13,15 +13,9 @@ from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers,
 
 from mmserve.errors import InvalidRequest
 from mmserve.intake.checkpoint import read_checkpoint
-from mmserve.intake.draft import (
-    Chat,
-    Draft,
-    FieldNames,
-    ImageInput,
-    SamplingFields,
-    TextRules,
-    Turn,
-)
+from mmserve.intake.draft import Chat, Draft, FieldNames, ImageInput, Turn
+from mmserve.intake.order import TextRules
+from mmserve.intake.schema import SamplingFields
 from mmserve.request import IMAGE_SLOT
 from mmserve.settings import DEFAULT_MODEL, Settings
 from mmserve.supervisor.text import TextStream

@@ -8,7 +8,8 @@ import torch
 
 from mmserve.errors import InvalidRequest, StartupError
 from mmserve.intake.checkpoint import read_checkpoint
-from mmserve.intake.draft import Chat, Draft, FieldNames, ImageInput, SamplingFields, Turn
+from mmserve.intake.draft import Chat, Draft, FieldNames, ImageInput, Turn
+from mmserve.intake.schema import SamplingFields
 from mmserve.models.config import read_spec
 from mmserve.models.model import Model
 from mmserve.runner.memory import plan_memory

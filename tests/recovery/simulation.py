@@ -10,11 +10,11 @@ from mmserve.engine.features import FeatureCache
 from mmserve.engine.pages import PagePool
 from mmserve.engine.scheduler import Capacity, Scheduler
 from mmserve.errors import Unavailable
-from mmserve.intake.draft import Order, TextRules
+from mmserve.intake.order import Order, TextRules
 from mmserve.ipc.messages import Progress, Submit
 from mmserve.ipc.recorder import Recorder
-from mmserve.supervisor.handles import Death, Outage
 from mmserve.supervisor.quarantine import Quarantine
+from mmserve.supervisor.reports import Death, Outage
 from mmserve.supervisor.supervisor import Supervisor
 from tests.engine.device import FakeRunner
 

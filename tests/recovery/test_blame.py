@@ -6,7 +6,7 @@ import pytest
 
 from mmserve.errors import Convicted
 from mmserve.supervisor.blame import MAX_UNEXPLAINED_DEATHS
-from mmserve.supervisor.handles import Outage
+from mmserve.supervisor.reports import Outage
 from tests.engine.device import undisturbed
 from tests.engine.rig import request, text
 from tests.recovery.simulation import ROWS, Simulation

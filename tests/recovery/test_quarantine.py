@@ -2,7 +2,7 @@ import time
 
 import pytest
 
-from mmserve.intake.draft import Order, TextRules
+from mmserve.intake.order import Order, TextRules
 from mmserve.supervisor.quarantine import MAX_ENTRIES, Quarantine
 from tests.engine.rig import picture, request, text
 

@@ -1,0 +1,117 @@
+"""The types and ranges of the fields that all endpoints share."""
+
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from mmserve.errors import InvalidRequest
+from mmserve.request import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS
+from mmserve_vision.layout import Detail, Sizing
+from mmserve_vision.video.base import Pace
+
+_MAX_FIELDS = 256
+
+T = TypeVar("T")
+
+
+def _whole(value: Any) -> Any:
+    """Clients in languages with one number type write 50.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def few_keys(limit: int) -> BeforeValidator:
+    """`max_length` would be checked only after every entry."""
+
+    def check(value: Any) -> Any:
+        if isinstance(value, dict) and len(value) > limit:
+            raise ValueError(f"has {len(value)} entries, but the limit is {limit}")
+        return value
+
+    return BeforeValidator(check)
+
+
+ListOf = Annotated[list[T], Field(fail_fast=True)]
+"""A plain list reports every bad item, and a million errors take a gigabyte."""
+Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_whole)]
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**64), BeforeValidator(_whole)]
+TopLogprobCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS), BeforeValidator(_whole)]
+CacheSalt = Annotated[str, Field(max_length=1024)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
+
+
+class Schema(BaseModel):
+    """No coercion, no NaN, and null means the default."""
+
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        if len(data) > _MAX_FIELDS:
+            raise ValueError(f"has {len(data)} fields, but the limit is {_MAX_FIELDS}")
+        return {key: value for key, value in data.items() if value is not None}
+
+
+class SamplingFields(Schema):
+    """The fields that have one name and one meaning on every endpoint."""
+
+    n: Annotated[int, Field(ge=1), BeforeValidator(_whole)] = 1
+    temperature: Annotated[float, Field(ge=0)] = 1.0
+    top_k: Annotated[int, Field(ge=-1), BeforeValidator(_whole)] = -1
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
+    repetition_penalty: Annotated[float, Field(gt=0)] = 1.0
+    frequency_penalty: Penalty = 0.0
+    presence_penalty: Penalty = 0.0
+    logit_bias: Annotated[dict[str, Bias], few_keys(MAX_LOGIT_BIASES)] = {}
+    stop: str | ListOf[str] = []
+    stop_token_ids: Annotated[ListOf[int], Field(max_length=MAX_STOP_TOKENS // 2)] = []
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+
+
+DetailName = Literal["auto", "low", "high", "original"]
+
+
+def detail_of(name: DetailName) -> Detail:
+    return "low" if name == "low" else "auto"
+
+
+Positive = Annotated[Count, Field(ge=1)]
+Rate = Annotated[float, Field(gt=0, le=1000)]
+
+
+class ProcessorOptions(Schema):
+    """vLLM's `mm_processor_kwargs`."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    min_pixels: Positive | None = None
+    max_pixels: Positive | None = None
+    fps: Rate | ListOf[Rate] | None = None
+    num_frames: Positive | None = None
+    do_sample_frames: bool | None = None
+
+    @model_validator(mode="after")
+    def _agree(self) -> Self:
+        if self.min_pixels and self.max_pixels and self.min_pixels > self.max_pixels:
+            raise ValueError(f"min_pixels is more than max_pixels, {self.max_pixels}")
+        if self.num_frames and (self.fps or self.do_sample_frames is False):
+            raise ValueError("num_frames goes with neither fps nor do_sample_frames false")
+        return self
+
+    def paces(self, videos: int) -> list[Pace]:
+        rates = self.fps if isinstance(self.fps, list) else [self.fps] * videos
+        if len(rates) != videos:
+            raise InvalidRequest(
+                "mm_processor_kwargs.fps", f"has {len(rates)} entries for {videos} video(s)"
+            )
+        return [Pace(fps, self.num_frames, self.do_sample_frames is False) for fps in rates]
+
+    @property
+    def sizing(self) -> Sizing | None:
+        is_set = self.min_pixels or self.max_pixels
+        return Sizing(self.min_pixels, self.max_pixels) if is_set else None

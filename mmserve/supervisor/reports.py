@@ -1,0 +1,37 @@
+"""What a crew tells the supervisor."""
+
+from enum import Enum, auto
+from typing import Any, NamedTuple, Protocol
+
+from mmserve.ipc.messages import Activate, MemoryPlan
+from mmserve.ipc.recorder import Member
+from mmserve.supervisor.handles import Worker
+
+
+class Death(NamedTuple):
+    number: int
+    cause: str
+    from_outside: bool
+    """An operator's or the kernel's SIGKILL, or the keeper's death. It never convicts."""
+    steps: list[list[Member]]
+    """The steps that the worker had begun and not reported."""
+
+
+class Outage(Enum):
+    """Why a replica will have no worker for a while. A standby's takeover is too short to count."""
+
+    NONE = auto()
+    STARTING = auto()
+    FAILING = auto()
+
+
+class Listener(Protocol):
+    def activation(self, rank: int) -> Activate: ...
+
+    def on_active(self, rank: int, worker: Worker, plan: MemoryPlan) -> None: ...
+
+    def on_message(self, rank: int, message: Any) -> None: ...
+
+    def on_death(self, rank: int, death: Death) -> None: ...
+
+    def on_outage(self, rank: int, outage: Outage) -> None: ...
