@@ -32,7 +32,6 @@ NOT_RUN = {
     ("docs/performance.md", "python geometries.py"): "the script is outside the repository",
     ("docs/performance.md", "python load.py"): "the script is outside the repository",
     ("docs/python.md", "engine"): "tests/library/test_scripts.py runs the page as a script",
-    ("docs/quantization.md", "pytest tests/kernels"): "needs a GPU",
 }
 """A page and some text: a shell command that holds it is left out, and so is any other block."""
 
