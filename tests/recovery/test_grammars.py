@@ -14,6 +14,7 @@ from mmserve.intake.grammars import Grammar, Grammars, Match, Standing
 from mmserve.intake.pool import BadInput
 from mmserve.intake.tokenizer import Tokenizer
 from mmserve.settings import Settings
+from tests import brake
 from tests.checkpoints import picture
 from tests.recovery.rig import error_of, serve_with_standby
 from tests.servers import generate_body
@@ -118,11 +119,13 @@ def test_answers_survive_preemption_and_the_deaths_of_workers_and_matchers(serve
     expected = [answer["text"] for answer in server.post(request).json()]
     assert all(re.fullmatch(LONG, text) for text in expected)
     assert server.info()["preemptions"] > 0
-    texts, info = {}, server.wait_for(lambda info: info["standby_pids"])
-    for number, event in enumerate(server.events(request)):
-        texts[event["index"]] = event["text"]
-        for pid in {5: info["engine_pids"], 20: info["grammar_pids"]}.get(number, ()):
-            os.kill(pid, signal.SIGKILL)
+    info, events = server.wait_for(lambda info: info["standby_pids"]), server.events(request)
+    with brake.held():
+        next(events)
+        signal_all(info["engine_pids"], signal.SIGKILL)
+        server.wait_for(lambda info: info["engine_restarts"] and info["engine_pids"])
+        signal_all(info["grammar_pids"], signal.SIGKILL)
+    texts = {event["index"]: event["text"] for event in events}
     assert [texts[index] for index in range(3)] == expected
     assert server.info()["engine_restarts"] == 1
     server.assert_everything_came_back()
@@ -168,8 +171,9 @@ def test_a_grammar_that_hangs_fails_one_request_and_stalls_no_other(server):
     assert server.post(body(regex="ok")).json()["text"] == "ok"
     signal_all(new := server.info()["grammar_pids"][:size], signal.SIGSTOP)
     stream = server.events(body(regex=LONG))
-    next(stream)  # it has been given up in the first lane, and goes on as a costly one
-    signal_all(costly := server.info()["grammar_pids"][-size:], signal.SIGSTOP)
+    with brake.held():
+        next(stream)  # it has been given up in the first lane, and goes on as a costly one
+        signal_all(costly := server.info()["grammar_pids"][-size:], signal.SIGSTOP)
     signal_all(new, signal.SIGCONT)
     assert len(server.generate("Hello")["output_ids"]) == 8
     assert server.info()["live_requests"] == 1
