@@ -3,9 +3,10 @@
 import asyncio
 from typing import Any
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 _MAX_HEAD_BYTES = 1 << 20
+_MAX_PIPELINED = 32
 
 
 def connection_class(client_timeout: float) -> type[HttpToolsProtocol]:
@@ -14,48 +15,58 @@ def connection_class(client_timeout: float) -> type[HttpToolsProtocol]:
 
 
 class _Connection(HttpToolsProtocol):
-    """uvicorn would wait for ever for a request's head, and to flush what a client never reads."""
+    """uvicorn would wait for ever for a request's head, and to flush what a client never reads.
+
+    It would also keep any amount of headers, trailers and pipelined requests.
+    """
 
     patience: float
-    _head_bytes: int | None = None
-    _calls = 0  # the next may begin while the last is still clearing up
+    _head_bytes = 0  # since the last whole head or piece of a body, so that trailers count too
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self.app = self._serve
+        # The next call may begin while the last is still clearing up.
+        self._calls: set[RequestResponseCycle] = set()
         self._deadline = self.loop.call_later(self.patience, transport.abort)
 
     def connection_lost(self, exc: Exception | None) -> None:
         super().connection_lost(exc)
+        for call in self._calls:  # uvicorn tells only the last of those that were pipelined
+            call.disconnected = True
+            call.message_event.set()
         self._deadline.cancel()
         self.app = self.config.loaded_app  # leaves no cycle
 
     def data_received(self, data: bytes) -> None:
+        self._head_bytes += len(data)
         super().data_received(data)
-        if self._head_bytes is not None:
-            self._head_bytes += len(data)
-            if self._head_bytes > _MAX_HEAD_BYTES:
-                self.send_400_response(f"The request's head is over {_MAX_HEAD_BYTES} bytes.")
-
-    def on_message_begin(self) -> None:
-        super().on_message_begin()
-        self._head_bytes = 0
+        if self._head_bytes > _MAX_HEAD_BYTES:
+            self.send_400_response(f"The request's headers are over {_MAX_HEAD_BYTES} bytes.")
+        elif len(self.pipeline) > _MAX_PIPELINED:
+            self.send_400_response(f"Over {_MAX_PIPELINED} requests are pipelined.")
 
     def on_headers_complete(self) -> None:
-        self._head_bytes = None
-        super().on_headers_complete()
+        self._head_bytes = 0
+        if len(self.pipeline) <= _MAX_PIPELINED:  # or else the connection is about to be closed
+            super().on_headers_complete()
 
-    async def _serve(self, *asgi: Any) -> None:
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
+
+    async def _serve(self, scope: Any, receive: Any, send: Any) -> None:
         self._deadline.cancel()
-        self._calls += 1
-        cycle = self.cycle
+        call: RequestResponseCycle = send.__self__  # `self.cycle` may be a later one
+        call.disconnected = self not in self.connections  # it was lost before this task began
+        self._calls.add(call)
         try:
-            await self.config.loaded_app(*asgi)
-            if not cycle.response_complete and self.flow.write_paused:
-                cycle.disconnected = True  # the application has given up on a client that stalls
+            await self.config.loaded_app(scope, receive, send)
+            if not call.response_complete and self.flow.write_paused:
+                call.disconnected = True  # the application has given up on a client that stalls
                 self.transport.abort()
         finally:
-            self._calls -= 1
+            self._calls.remove(call)
             if not self._calls and self in self.connections:
                 wait = self.timeout_keep_alive + self.patience
                 self._deadline = self.loop.call_later(wait, self.transport.abort)

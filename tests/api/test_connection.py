@@ -18,6 +18,9 @@ PATIENCE = 0.5
 
 async def app(scope, receive, send):
     await send({"type": "http.response.start", "status": 200})
+    if scope["path"] == "/patient":
+        while (await receive())["type"] != "http.disconnect":
+            pass
     if scope["path"] == "/slow":
         await asyncio.sleep(3 * PATIENCE)
     if scope["path"] != "/endless":
@@ -36,7 +39,8 @@ def server():
         thread = threading.Thread(target=http.run, args=([listener],))
         thread.start()
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        yield SimpleNamespace(url=url, connections=http.server_state.connections)
+        state = http.server_state
+        yield SimpleNamespace(url=url, connections=state.connections, calls=state.tasks)
         http.should_exit = http.force_exit = True
         thread.join()
 
@@ -63,11 +67,29 @@ def test_a_client_that_stalls_loses_its_socket(server, sent, caplog):
     assert not caplog.records
 
 
-def test_an_endless_head_is_refused(server):
+@pytest.mark.parametrize(
+    "start",
+    [b"GET / HTTP/1.1\r\n", b"POST /patient HTTP/1.1\r\ntransfer-encoding: chunked\r\n\r\n0\r\n"],
+    ids=["head", "trailer"],
+)
+def test_an_endless_header_is_refused(server, start):
     with connect(server) as connection, pytest.raises(ConnectionError):
-        connection.sendall(b"GET / HTTP/1.1\r\nlong: ")
+        connection.sendall(start + b"long: ")
         for _ in range(64):
             connection.sendall(b"x" * (1 << 20))
+
+
+def test_requests_cannot_pile_up_behind_one_that_runs(server):
+    with connect(server) as connection, connection.makefile("rb") as reply:
+        connection.sendall(get("/patient") + get("/") * 100)
+        assert b"pipelined" in reply.read()
+
+
+def test_a_call_learns_that_its_client_left_though_another_waits_behind_it(server):
+    with connect(server) as connection:
+        connection.sendall(get("/patient") + get("/"))
+        assert connection.recv(1)
+    wait_until(lambda: not server.calls)
 
 
 def test_a_slow_answer_is_no_stall(server):
