@@ -9,9 +9,9 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
 from mmserve.api import wire
-from mmserve.api.body import refuse_unsupported, validate
 from mmserve.api.openapi import takes
 from mmserve.api.plain import attempt
+from mmserve.api.validation import refuse_unsupported, validate
 from mmserve.errors import RequestError
 from mmserve.intake.schema import Schema
 from mmserve.service import Service

@@ -20,6 +20,7 @@ from mmserve.api.load import load_routes
 from mmserve.api.metrics import metrics_routes
 from mmserve.api.middleware import add_middleware
 from mmserve.api.openapi import describe, takes
+from mmserve.api.probes import probe_routes
 from mmserve.api.responses import NO_STATE, ResponseRequest, Responses
 from mmserve.api.status import status_routes
 from mmserve.api.tokens import DetokenizeRequest, TokenizeRequest, token_routes
@@ -72,6 +73,7 @@ def build_app(service: Service, on_abort: OnAbort = lambda _: None) -> FastAPI:
 
     add_middleware(app, service)
     app.include_router(metrics_routes(service))
+    app.include_router(probe_routes(service))
     app.include_router(status_routes(service))
     app.include_router(load_routes(service))
     app.include_router(adapter_routes(service))

@@ -1,17 +1,17 @@
-"""From a request's bytes to a schema, within limits, with errors that name the field."""
+"""From a request's bytes to its JSON object, within limits."""
 
 import asyncio
 import codecs
 import json
 import re
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, TypeVar
 
 import pydantic_core
-from pydantic import BaseModel, ValidationError
 from starlette.requests import Request
 
 from mmserve.api.turns import Turn
+from mmserve.api.validation import Path, field_name
 from mmserve.errors import BodyTooLarge, InvalidRequest, SlowClient
 from mmserve.intake.quota import Lease
 from mmserve.settings import Settings
@@ -22,8 +22,6 @@ _INLINE_VALUES = 2000
 _VALUE_BYTES = 100  # a small value, once parsed and validated
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
-Path = list[int | str]
-S = TypeVar("S", bound=BaseModel)
 T = TypeVar("T")
 
 
@@ -50,23 +48,6 @@ async def read_body(
 
     is_small = size <= _INLINE_BYTES and values <= _INLINE_VALUES
     return work() if is_small else await asyncio.to_thread(work)
-
-
-def validate(schema: type[S], data: Any) -> S:
-    try:
-        return schema.model_validate(data)
-    except ValidationError as failure:
-        errors = [(_path(data, error), error) for error in failure.errors(include_url=False)]
-    # Of a union's alternatives, the one that got furthest explains best.
-    path, error = max(errors, key=lambda pair: [isinstance(s, int) and s for s in pair[0]])
-    raise InvalidRequest(_field(path), _explain(error))
-
-
-def refuse_unsupported(data: dict[str, Any], names: Iterable[str], at: str = "") -> None:
-    """An option that would change the answer is never ignored. Left empty, it changes nothing."""
-    for name in names:
-        if (value := data.get(name)) or type(value) is int:  # prompt_logprobs 0 asks for some
-            raise InvalidRequest(at + name, "is not supported by this server")
 
 
 async def _arrivals(request: Request, patience: float) -> AsyncIterator[bytes]:
@@ -127,7 +108,9 @@ def _locate_surrogate(body: bytes) -> InvalidRequest | None:
         return None
     if path is None:
         return None
-    return InvalidRequest(_field(path), "holds an unpaired surrogate, which is not valid Unicode")
+    return InvalidRequest(
+        field_name(path), "holds an unpaired surrogate, which is not valid Unicode"
+    )
 
 
 def _surrogate_path(value: Any) -> Path | None:
@@ -136,39 +119,3 @@ def _surrogate_path(value: Any) -> Path | None:
             if (rest := _surrogate_path(child)) is not None:
                 return [step, *rest]
     return [] if isinstance(value, str) and _SURROGATE.search(value) else None
-
-
-def _path(data: Any, error: Any) -> Path:
-    """Follows the location through the data, which leaves out pydantic's names of union members."""
-    path, steps = [], list(error["loc"])
-    while steps:
-        step = steps.pop(0)
-        if isinstance(data, list) and isinstance(step, int):
-            data = data[step]
-            if isinstance(data, dict) and steps[:2] == [data.get("type")] * 2:
-                del steps[0]  # a tag, and then a field that is named after it
-        elif isinstance(data, dict) and (
-            step in data or (not steps and error["type"] == "missing")
-        ):
-            data = data.get(step)
-        else:
-            continue
-        path.append(step)
-    return path
-
-
-def _field(path: Path) -> str:
-    written = "".join(f"[{s}]" if isinstance(s, int) else f".{s[:60]}" for s in path)
-    return written.removeprefix(".")[:200].encode(errors="replace").decode() or "body"
-
-
-def _explain(error: Any) -> str:
-    if error["type"] == "missing":
-        return "is required"
-    if error["type"] == "extra_forbidden":
-        return "is not a known field"
-    if error["type"] in ("model_type", "model_attributes_type"):
-        return "should be an object"
-    message = error["msg"][:300].removeprefix("Input ").removeprefix("Value error, ")
-    value = error["input"]
-    return f"{message}, got {str(value)[:40]}" if isinstance(value, int | float) else message

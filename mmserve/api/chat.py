@@ -1,13 +1,15 @@
 """OpenAI's `/v1/chat/completions`."""
 
-from typing import Annotated, Any, Literal, NoReturn
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from mmserve.api import choices, wire
 from mmserve.api.cursor import CallNews, News
 from mmserve.api.options import FEW_PARTS, ChoiceOptions, Role, read_options, template_role
-from mmserve.api.tools import Arguments, ChatTools, Toolbox, written_call
+from mmserve.api.toolbox import Toolbox
+from mmserve.api.tools import Arguments, ChatTools, written_call
+from mmserve.api.validation import NOT_SUPPORTED, refused
 from mmserve.api.videos import VideoUrl
 from mmserve.errors import InvalidRequest
 from mmserve.intake.draft import (
@@ -66,10 +68,6 @@ class VideoPart(Schema):
 Part = Annotated[TextPart | ImagePart | VideoPart, Field(discriminator="type")]
 
 
-def _refuse_legacy_call(_: Any) -> NoReturn:
-    raise ValueError("is not supported by this server; use tool_calls")
-
-
 class CalledFunction(Schema):
     name: str
     arguments: Arguments = "{}"
@@ -87,7 +85,7 @@ class ChatMessage(Schema):
     name: str | None = None
     tool_calls: ListOf[ToolCall] = Field([])
     tool_call_id: str | None = None
-    function_call: Annotated[None, BeforeValidator(_refuse_legacy_call)] = None
+    function_call: Annotated[None, refused(f"{NOT_SUPPORTED}; use tool_calls")] = None
 
     def turn(self, field: str, media: list[ImageInput | VideoInput]) -> Turn:
         """Adds its images and videos to the list."""

@@ -12,6 +12,7 @@ from mmserve.api import choices, wire
 from mmserve.api.constraints import one_constraint
 from mmserve.api.cursor import News
 from mmserve.api.options import ChoiceOptions, read_options
+from mmserve.api.validation import NOT_SUPPORTED
 from mmserve.errors import InvalidRequest, OverLimit
 from mmserve.intake.draft import FieldNames
 from mmserve.intake.schema import Count, ListOf, TopLogprobCount
@@ -53,7 +54,7 @@ class Completion(choices.ChoiceDialect):
         _refuse_long_batch(data.get("prompt"), service)
         self._body = body = read_options(CompletionRequest, service, data, _UNSUPPORTED)
         if body.best_of not in (None, body.n):
-            raise InvalidRequest("best_of", "is not supported by this server, unless it equals n")
+            raise InvalidRequest("best_of", f"{NOT_SUPPORTED}, unless it equals n")
         super().__init__(service, body)
         constraint = one_constraint(body.all_formats())
         is_batch = _is_batch(body.prompt)

@@ -13,9 +13,9 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
 from mmserve.api import wire
-from mmserve.api.body import validate
 from mmserve.api.openapi import takes
 from mmserve.api.plain import attempt
+from mmserve.api.validation import validate
 from mmserve.errors import InvalidRequest, RequestError
 from mmserve.intake.quota import Lease, Quota
 from mmserve.intake.schema import Schema

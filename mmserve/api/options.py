@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BeforeValidator, Field
 
-from mmserve.api.body import refuse_unsupported, validate
 from mmserve.api.constraints import FormatFields, Option, ResponseFormat
+from mmserve.api.validation import refuse_unsupported, validate
 from mmserve.errors import InvalidRequest
 from mmserve.intake.draft import Draft, FieldNames
 from mmserve.intake.schema import (

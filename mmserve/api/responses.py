@@ -1,14 +1,16 @@
 """OpenAI's `/v1/responses`, without state: each call brings its whole conversation."""
 
 import time
-from typing import Annotated, Any, Literal, NoReturn
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag
 
 from mmserve.api.constraints import TextFormat
 from mmserve.api.options import FEW_PARTS, Options, Role, read_options, template_role
 from mmserve.api.response_output import ResponseOutput
-from mmserve.api.tools import Arguments, ResponseTools, Toolbox
+from mmserve.api.toolbox import Toolbox
+from mmserve.api.tools import Arguments, ResponseTools
+from mmserve.api.validation import refused
 from mmserve.errors import InvalidRequest
 from mmserve.intake.draft import Chat, FieldNames, ImageInput, PastCall, Turn
 from mmserve.intake.schema import (
@@ -40,13 +42,9 @@ _LOGPROBS = "message.output_text.logprobs"
 _FIELDS = FieldNames("input", "input", "max_output_tokens", "min_tokens")
 
 
-def _refuse_stored(_: Any) -> NoReturn:
-    raise ValueError(NO_STATE)
-
-
 def _refuse_other_items(kind: Any) -> Any:
     if kind == "item_reference":
-        _refuse_stored(kind)
+        raise ValueError(NO_STATE)
     if kind != "message":
         raise ValueError("should be 'message', 'function_call' or 'function_call_output'")
     return kind
@@ -65,7 +63,7 @@ class InputText(Schema):
 
 class InputImage(Schema):
     type: Literal["input_image"]
-    file_id: Annotated[None, BeforeValidator(_refuse_stored)] = None
+    file_id: Annotated[None, refused(NO_STATE)] = None
     image_url: str
     detail: DetailName = "auto"
 

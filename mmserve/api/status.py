@@ -1,8 +1,6 @@
-"""The routes that describe the server. Only `/health_generate` waits for the device."""
+"""The routes that describe the server and its models."""
 
-import asyncio
 import time
-import uuid
 from functools import reduce
 from operator import add
 from typing import Any
@@ -15,38 +13,14 @@ from starlette.responses import Response
 from mmserve import __version__
 from mmserve.api import wire
 from mmserve.engine.pages import PAGE_SIZE
-from mmserve.errors import Overloaded, RequestError
-from mmserve.intake.draft import Draft, FieldNames
-from mmserve.intake.schema import SamplingFields
 from mmserve.ipc.messages import MemoryPlan
 from mmserve.service import Service
 from mmserve.supervisor.crew import Crew
 from mmserve.supervisor.replica import Replica
 
-_PROBE_SECONDS = 20
-_UNHEALTHY: dict[int | str, Any] = {503: {"description": "Not now"}}
-
 
 def status_routes(service: Service) -> APIRouter:
     router, started = APIRouter(), int(time.time())
-
-    def verdict(good: bool) -> Response:
-        return Response(status_code=200 if good else 503)
-
-    @router.get("/health", response_class=Response, responses=_UNHEALTHY)
-    async def health() -> Response:
-        """Liveness: 200 also during a recovery or a drain."""
-        return verdict(service.state not in ("starting", "failing"))
-
-    @router.get("/ready", response_class=Response, responses=_UNHEALTHY)
-    async def ready() -> Response:
-        """Readiness: 200 while new requests are accepted."""
-        return verdict(service.state in ("serving", "recovering"))
-
-    @router.get("/health_generate", response_class=Response, responses=_UNHEALTHY)
-    async def health_generate() -> Response:
-        """200 once the engine has generated a real token."""
-        return verdict(await _generates(service))
 
     def cards() -> list[dict[str, Any]]:
         model = {
@@ -86,26 +60,6 @@ def status_routes(service: Service) -> APIRouter:
         return wire.json_response(_server_info(service))
 
     return router
-
-
-async def _generates(service: Service) -> bool:
-    draft = Draft(
-        name=f"health-{uuid.uuid4().hex}",
-        fields=FieldNames("", "", "", ""),
-        prompt=[0],
-        sampling=SamplingFields(temperature=0),
-        max_tokens=1,
-    )
-    steps = service.supervisor.steps
-    try:
-        with service.lease() as lease:
-            async with asyncio.timeout(_PROBE_SECONDS):
-                call = await service.submit([draft], lease)
-                return bool([g async for g in call.updates() if g.tokens])
-    except TimeoutError:
-        return service.supervisor.steps > steps  # it is queued behind others who get their tokens
-    except RequestError as error:
-        return isinstance(error, Overloaded)
 
 
 def _model_info(service: Service) -> dict[str, Any]:

@@ -10,10 +10,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from mmserve.api import wire
-from mmserve.api.body import refuse_unsupported, validate
 from mmserve.api.chat import Conversation, Messages
 from mmserve.api.openapi import takes
 from mmserve.api.plain import attempt
+from mmserve.api.validation import refuse_unsupported, validate
 from mmserve.errors import InvalidRequest, RequestError
 from mmserve.intake.draft import Draft, FieldNames
 from mmserve.intake.prompt import out_of_range

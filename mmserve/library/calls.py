@@ -6,7 +6,6 @@ import uuid
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
-from mmserve.api.body import validate
 from mmserve.api.chat import ChatCompletion
 from mmserve.api.choices import finish_reason
 from mmserve.api.constraints import GrammarFields, one_constraint
@@ -14,6 +13,7 @@ from mmserve.api.cursor import Cursor
 from mmserve.api.generate import DEFAULT_MAX_NEW_TOKENS
 from mmserve.api.options import CoreOptions
 from mmserve.api.tools import ChatTools, written_call
+from mmserve.api.validation import validate
 from mmserve.errors import InvalidRequest
 from mmserve.intake.draft import Draft, FieldNames, ImageInput, VideoInput
 from mmserve.intake.schema import Count, DetailName, ListOf, Schema, detail_of
