@@ -9,8 +9,8 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
 from mmserve.api import wire
+from mmserve.api.body import read_body
 from mmserve.api.openapi import takes
-from mmserve.api.plain import attempt
 from mmserve.api.validation import refuse_unsupported, validate
 from mmserve.errors import RequestError
 from mmserve.intake.schema import Schema
@@ -30,26 +30,28 @@ class LoadAdapter(UnloadAdapter):
 def adapter_routes(service: Service) -> APIRouter:
     router = APIRouter()
 
-    async def apply(change: Change, request: Request) -> str | RequestError:
-        return await attempt(
-            request, service.settings, service.lease, dict, lambda data, _: change(service, data)
-        )
+    async def apply(change: Change, request: Request) -> str:
+        with service.lease() as lease:
+            return await change(service, await read_body(request, lease, service.settings, dict))
+
+    def outcome(error: RequestError | None = None) -> Response:
+        loaded = {adapter.name: adapter.path for adapter in service.adapters}
+        body = {"success": not error, "error_message": str(error or ""), "loaded_adapters": loaded}
+        return wire.json_response(body, error.status if error else 200)
 
     def add_routes(name: str, change: Change, schema: type[Schema]) -> None:
         @router.post(f"/{name}", name=name, description=change.__doc__, **takes(schema))
         async def as_in_sglang(request: Request) -> Response:
-            result = await apply(change, request)
-            failed = isinstance(result, RequestError)
-            loaded = {adapter.name: adapter.path for adapter in service.adapters}
-            body = {"success": not failed, "error_message": str(result) if failed else ""}
-            status = result.status if isinstance(result, RequestError) else 200
-            return wire.json_response(body | {"loaded_adapters": loaded}, status)
+            try:
+                await apply(change, request)
+            except RequestError as error:
+                error.drop_frames()
+                return outcome(error)
+            return outcome()
 
         @router.post(f"/v1/{name}", name=name, description=change.__doc__, **takes(schema))
         async def as_in_vllm(request: Request) -> Response:
-            if isinstance(result := await apply(change, request), RequestError):
-                return wire.error_response(result)
-            return PlainTextResponse(f"Success: {result}")
+            return PlainTextResponse(f"Success: {await apply(change, request)}")
 
     add_routes("load_lora_adapter", _load, LoadAdapter)
     add_routes("unload_lora_adapter", _unload, UnloadAdapter)

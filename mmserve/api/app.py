@@ -5,7 +5,7 @@ import asyncio
 from fastapi import FastAPI
 from pydantic import BaseModel
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from mmserve import __version__
@@ -24,7 +24,7 @@ from mmserve.api.probes import probe_routes
 from mmserve.api.responses import NO_STATE, ResponseRequest, Responses
 from mmserve.api.status import status_routes
 from mmserve.api.tokens import DetokenizeRequest, TokenizeRequest, token_routes
-from mmserve.errors import RequestError
+from mmserve.errors import InvalidRequest, RequestError
 from mmserve.service import Service
 
 _METHODS = ["GET", "POST", "DELETE"]
@@ -36,6 +36,9 @@ _SCHEMAS: list[type[BaseModel]] = [
 
 def build_app(service: Service, on_abort: OnAbort = lambda _: None) -> FastAPI:
     app = FastAPI(title="mmserve", version=__version__, redoc_url=None)
+    app.exception_handler(RequestError)(_refuse)
+    app.exception_handler(ClientDisconnect)(_client_left)
+    app.exception_handler(HTTPException)(_no_such_route)
     app.state.large_bodies = asyncio.Lock()
 
     @app.post("/generate", **takes(GenerateRequest))
@@ -63,14 +66,6 @@ def build_app(service: Service, on_abort: OnAbort = lambda _: None) -> FastAPI:
     async def stored_response() -> Response:
         raise HTTPException(404, f"Not Found ({NO_STATE})")
 
-    @app.exception_handler(HTTPException)
-    async def no_such_route(request: Request, failure: HTTPException) -> Response:
-        error = RequestError(f"{failure.detail}: {request.method} {request.scope['path'][:200]}")
-        error.status, error.kind = failure.status_code, "invalid_request_error"
-        response = wire.error_response(error)
-        response.headers.update(failure.headers or {})
-        return response
-
     add_middleware(app, service)
     app.include_router(metrics_routes(service))
     app.include_router(probe_routes(service))
@@ -81,3 +76,20 @@ def build_app(service: Service, on_abort: OnAbort = lambda _: None) -> FastAPI:
     app.include_router(control_routes(service, on_abort))
     describe(app, _SCHEMAS)
     return app
+
+
+async def _refuse(_: Request, error: RequestError) -> Response:
+    error.drop_frames()
+    return wire.error_response(error)
+
+
+async def _client_left(_: Request, __: ClientDisconnect) -> Response:
+    return wire.error_response(InvalidRequest("body", "the client left"))
+
+
+async def _no_such_route(request: Request, failure: HTTPException) -> Response:
+    error = RequestError(f"{failure.detail}: {request.method} {request.scope['path'][:200]}")
+    error.status, error.kind = failure.status_code, InvalidRequest.kind
+    response = wire.error_response(error)
+    response.headers.update(failure.headers or {})
+    return response

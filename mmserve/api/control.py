@@ -12,11 +12,10 @@ from pydantic import Field
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 
-from mmserve.api import wire
+from mmserve.api.body import read_body
 from mmserve.api.openapi import takes
-from mmserve.api.plain import attempt
 from mmserve.api.validation import validate
-from mmserve.errors import InvalidRequest, RequestError
+from mmserve.errors import InvalidRequest
 from mmserve.intake.quota import Lease, Quota
 from mmserve.intake.schema import Schema
 from mmserve.service import Service
@@ -45,8 +44,7 @@ def control_routes(service: Service, on_abort: OnAbort) -> APIRouter:
     async def flush_cache(request: Request) -> Response:
         """Drops cached prefixes and image features. `?timeout=S` waits for running requests."""
         if (seconds := _seconds(request.query_params.get("timeout", "0"))) is None:
-            error = InvalidRequest("timeout", f"should be 0 to {_MAX_FLUSH_WAIT} seconds")
-            return wire.error_response(error)
+            raise InvalidRequest("timeout", f"should be 0 to {_MAX_FLUSH_WAIT} seconds")
         deadline = time.monotonic() + seconds
         while not service.supervisor.flush_caches():
             if time.monotonic() >= deadline or await request.is_disconnected():
@@ -54,19 +52,18 @@ def control_routes(service: Service, on_abort: OnAbort) -> APIRouter:
             await asyncio.sleep(_POLL_SECONDS)
         return PlainTextResponse("Cache flushed.\n")
 
-    async def abort(body: AbortRequest, _: Lease) -> None:
+    @router.post("/abort_request", response_class=Response, **takes(AbortRequest))
+    async def abort_request(request: Request) -> Response:
+        """Ends a request, whose client gets the answer so far. An unknown id is no error."""
+        with Lease(quota) as lease:
+            read = partial(validate, AbortRequest)
+            body = await read_body(request, lease, service.settings, read)
         if not body.rid and not body.abort_all:
             raise InvalidRequest("rid", "is required, unless abort_all is true")
         name = None if body.abort_all else body.rid
         service.abort(name)
         on_abort(name)
-
-    @router.post("/abort_request", response_class=Response, **takes(AbortRequest))
-    async def abort_request(request: Request) -> Response:
-        """Ends a request, whose client gets the answer so far. An unknown id is no error."""
-        read = partial(validate, AbortRequest)
-        result = await attempt(request, service.settings, partial(Lease, quota), read, abort)
-        return wire.error_response(result) if isinstance(result, RequestError) else Response()
+        return Response()
 
     return router
 

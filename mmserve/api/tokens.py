@@ -10,11 +10,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from mmserve.api import wire
+from mmserve.api.body import read_body
 from mmserve.api.chat import Conversation, Messages
 from mmserve.api.openapi import takes
-from mmserve.api.plain import attempt
 from mmserve.api.validation import refuse_unsupported, validate
-from mmserve.errors import InvalidRequest, RequestError
+from mmserve.errors import InvalidRequest
 from mmserve.intake.draft import Draft, FieldNames
 from mmserve.intake.prompt import out_of_range
 from mmserve.intake.quota import Lease
@@ -41,23 +41,20 @@ class DetokenizeRequest(Schema):
 def token_routes(service: Service) -> APIRouter:
     router = APIRouter()
 
-    async def answer(request: Request, read: Any, act: Any) -> Response:
-        result = await attempt(
-            request, service.settings, service.lease, read, partial(act, service)
-        )
-        if isinstance(result, RequestError):
-            return wire.error_response(result)
-        return wire.json_response(result)
-
     @router.post("/tokenize", **takes(TokenizeRequest))
     async def tokenize(request: Request) -> Response:
         """The ids of a raw prompt, or of a conversation with its images."""
-        return await answer(request, _read_prompt, _tokenize)
+        with service.lease() as lease:
+            draft, body = await read_body(request, lease, service.settings, _read_prompt)
+            return wire.json_response(await _tokenize(service, draft, body, lease))
 
     @router.post("/detokenize", **takes(DetokenizeRequest))
     async def detokenize(request: Request) -> Response:
         """The text of some ids, with its special tokens."""
-        return await answer(request, partial(validate, DetokenizeRequest), _detokenize)
+        with service.lease() as lease:
+            read = partial(validate, DetokenizeRequest)
+            body = await read_body(request, lease, service.settings, read)
+            return wire.json_response({"prompt": await _detokenize(service, body.tokens)})
 
     return router
 
@@ -89,9 +86,9 @@ def _read_prompt(data: dict[str, Any]) -> tuple[Draft, TokenizeRequest]:
     return draft, body
 
 
-async def _tokenize(service: Service, asked: tuple[Draft, TokenizeRequest], lease: Lease) -> Any:
-    (draft, body), checkpoint = asked, service.checkpoint
-    (ids, layouts), names = await service.tokenize(draft, lease), None
+async def _tokenize(service: Service, draft: Draft, body: TokenizeRequest, lease: Lease) -> Any:
+    checkpoint, names = service.checkpoint, None
+    ids, layouts = await service.tokenize(draft, lease)
     if body.return_token_strs:
         names = await wire.JsonList().extend(map(checkpoint.tokenizer.token_name, ids))
     context = checkpoint.spec.context_length
@@ -108,13 +105,13 @@ def _describe(service: Service, layout: Layout) -> dict[str, Any]:
     return {"width": width, "height": height, "tokens": layout.tokens, "views": views}
 
 
-async def _detokenize(service: Service, body: DetokenizeRequest, _: Lease) -> Any:
+async def _detokenize(service: Service, ids: list[int]) -> str:
     tokenizer, spec = service.checkpoint.tokenizer, service.checkpoint.spec
-    if len(body.tokens) > spec.context_length:
+    if len(ids) > spec.context_length:
         raise InvalidRequest(
             "tokens", f"has more than the context's {spec.context_length} (--context-length)"
         )
-    for id in set(body.tokens) - tokenizer.ids - {tokenizer.marker_id}:
+    for id in set(ids) - tokenizer.ids - {tokenizer.marker_id}:
         if not 0 <= id < spec.decoder.vocab_size:
             raise InvalidRequest("tokens", out_of_range(id, spec.decoder.vocab_size))
-    return {"prompt": await asyncio.to_thread(tokenizer.decode, body.tokens)}
+    return await asyncio.to_thread(tokenizer.decode, ids)
