@@ -2,15 +2,15 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field
 
 from mmserve.api import choices, wire
 from mmserve.api.cursor import CallNews, News
+from mmserve.api.media import ImageUrl, MediaPart, VideoUrl
 from mmserve.api.options import FEW_PARTS, ChoiceOptions, Role, read_options, template_role
 from mmserve.api.toolbox import Toolbox
 from mmserve.api.tools import Arguments, ChatTools, written_call
 from mmserve.api.validation import NOT_SUPPORTED, refused
-from mmserve.api.videos import VideoUrl
 from mmserve.errors import InvalidRequest
 from mmserve.intake.draft import (
     Chat,
@@ -22,15 +22,7 @@ from mmserve.intake.draft import (
     Variable,
     VideoInput,
 )
-from mmserve.intake.schema import (
-    Count,
-    DetailName,
-    ListOf,
-    Schema,
-    TopLogprobCount,
-    detail_of,
-    few_keys,
-)
+from mmserve.intake.schema import Count, ListOf, Schema, TopLogprobCount, detail_of, few_keys
 from mmserve.service import Service
 from mmserve.supervisor.journal import Generation
 
@@ -45,22 +37,12 @@ class TextPart(Schema):
     text: str
 
 
-class ImageUrl(Schema):
-    url: str
-    detail: DetailName = "auto"
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_string(cls, data: Any) -> Any:
-        return {"url": data} if isinstance(data, str) else data
-
-
-class ImagePart(Schema):
+class ImagePart(MediaPart):
     type: Literal["image_url"]
     image_url: ImageUrl
 
 
-class VideoPart(Schema):
+class VideoPart(MediaPart):
     type: Literal["video_url"]
     video_url: VideoUrl
 

@@ -10,9 +10,9 @@ from pydantic import ConfigDict, Field
 
 from mmserve.api import wire
 from mmserve.api.constraints import GrammarFields, one_constraint
+from mmserve.api.media import VideoUrl
 from mmserve.api.options import UNSUPPORTED_EVERYWHERE, RequestName, joint_salt
 from mmserve.api.validation import refuse_unsupported, validate
-from mmserve.api.videos import VideoUrl
 from mmserve.errors import InvalidRequest, OverLimit
 from mmserve.intake.draft import Constraint, Draft, FieldNames, ImageInput, VideoInput
 from mmserve.intake.schema import (

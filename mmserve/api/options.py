@@ -86,7 +86,10 @@ class Options(CoreOptions, FormatFields):
         return self.rid or prefix + uuid.uuid4().hex
 
     def adapter(self, service: Service) -> str | None:
-        return self.lora_path or _named_adapter(self.model, service)
+        named = _named_adapter(self.model, service)
+        if self.lora_path and named and named != self.lora_path and named in service.adapters:
+            raise InvalidRequest("lora_path", f"differs from the adapter in model, {named!r}")
+        return self.lora_path or named
 
     def draft(self, adapter: str | None, fields: FieldNames, **particular: Any) -> Draft:
         return self.core_draft(

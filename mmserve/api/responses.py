@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Discriminator, Field, Tag
 
 from mmserve.api.constraints import TextFormat
+from mmserve.api.media import MediaPart
 from mmserve.api.options import FEW_PARTS, Options, Role, read_options, template_role
 from mmserve.api.response_output import ResponseOutput
 from mmserve.api.toolbox import Toolbox
@@ -61,7 +62,7 @@ class InputText(Schema):
     text: str
 
 
-class InputImage(Schema):
+class InputImage(MediaPart):
     type: Literal["input_image"]
     file_id: Annotated[None, refused(NO_STATE)] = None
     image_url: str

@@ -13,6 +13,7 @@ from mmserve.api import wire
 from mmserve.api.body import read_body
 from mmserve.api.chat import Conversation, Messages
 from mmserve.api.openapi import takes
+from mmserve.api.options import UNSUPPORTED_EVERYWHERE
 from mmserve.api.validation import refuse_unsupported, validate
 from mmserve.errors import InvalidRequest
 from mmserve.intake.draft import Draft, FieldNames
@@ -22,7 +23,7 @@ from mmserve.intake.schema import ListOf, ProcessorOptions, SamplingFields, Sche
 from mmserve.service import Service
 from mmserve_vision.layout import Layout
 
-_UNSUPPORTED = ("chat_template", "documents")
+_UNSUPPORTED = (*UNSUPPORTED_EVERYWHERE, "chat_template", "documents")
 
 
 class TokenizeRequest(Conversation):

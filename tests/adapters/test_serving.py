@@ -44,6 +44,15 @@ def answer(server, adapter):
     return server.generate(PROMPT, lora_path=adapter)["output_ids"]
 
 
+def test_a_request_cannot_name_two_adapters(server, root):
+    def ask(model):
+        body = {"prompt": PROMPT, "max_tokens": 1, "model": model, "lora_path": "first"}
+        return server.post(body, "/v1/completions").json()
+
+    assert [ask(model)["model"] for model in ("tiny", "first", "default")] == ["first"] * 3
+    assert ask(str(root / "lr=1e-4"))["param"] == "lora_path"
+
+
 def test_the_sdk_picks_an_adapter_by_model(server, root):
     client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused", max_retries=0)
 

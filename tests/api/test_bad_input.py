@@ -111,6 +111,21 @@ BAD_CHAT = [
     ("messages[0].content[0].text", saying([{"type": "text", "text": 1}]), "string"),
     ("messages[0].content[0].image_url", saying([{"type": "image_url"}]), "required"),
     ("messages[0].content[0].image_url.detail", saying([image_part(detail="x")]), "'low'"),
+    (
+        "messages[0].content[0].image_url.max_dynamic_patch",
+        saying([image_part(max_dynamic_patch=2)]),
+        "not supported",
+    ),
+    (
+        "messages[0].content[0].max_pixels",
+        saying([image_part() | {"max_pixels": 784}]),
+        "mm_processor_kwargs",
+    ),
+    (
+        "messages[0].content[0].fps",
+        saying([{"type": "video_url", "video_url": IMAGE, "fps": 1}]),
+        "mm_processor_kwargs",
+    ),
     ("messages", saying("x" * CONTEXT), "--context-length"),
     ("max_completion_tokens", {"max_completion_tokens": CONTEXT}, "--context-length"),
     ("max_tokens", {"max_tokens": 2**63}, "less than"),

@@ -177,6 +177,7 @@ def test_tokenize_tells_what_the_model_sees_of_an_image(server, tokenizer):
         (PATH, {"prompt": "a", "regex": "("}, "regex", "unclosed"),
         (PATH, {"prompt": "a", "model": "tiny:gone"}, "model", "adapter"),
         ("/tokenize", {}, "prompt", "either"),
+        ("/tokenize", chat_body(media_io_kwargs={"video": {}}), "media_io_kwargs", "not supported"),
         ("/tokenize", {"prompt": "x" * 100 * CONTEXT}, "prompt", "--context-length"),
         ("/detokenize", {"tokens": [-1]}, "tokens", "vocabulary"),
         ("/detokenize", {"tokens": [2**70]}, "tokens", "vocabulary"),
