@@ -15,7 +15,8 @@ from mmserve.api.chat import ChatCompletion, ChatRequest
 from mmserve.api.completions import Completion, CompletionRequest
 from mmserve.api.control import AbortRequest, OnAbort, control_routes
 from mmserve.api.exchange import Exchange
-from mmserve.api.generate import Generate, GenerateRequest
+from mmserve.api.generate import Generate
+from mmserve.api.generate_schema import GenerateRequest
 from mmserve.api.load import load_routes
 from mmserve.api.metrics import metrics_routes
 from mmserve.api.middleware import add_middleware

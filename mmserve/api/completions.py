@@ -9,11 +9,12 @@ from itertools import chain
 from typing import Any
 
 from mmserve.api import choices, wire
+from mmserve.api.batches import is_batch, refuse_long_batch
 from mmserve.api.constraints import one_constraint
 from mmserve.api.cursor import News
 from mmserve.api.options import ChoiceOptions, read_options
 from mmserve.api.validation import NOT_SUPPORTED
-from mmserve.errors import InvalidRequest, OverLimit
+from mmserve.errors import InvalidRequest
 from mmserve.intake.draft import FieldNames
 from mmserve.intake.schema import Count, ListOf, TopLogprobCount
 from mmserve.ipc.messages import TopLogprobs
@@ -51,22 +52,25 @@ class Completion(choices.ChoiceDialect):
     reply_object = chunk_object = "text_completion"
 
     def __init__(self, service: Service, data: dict[str, Any]) -> None:
-        _refuse_long_batch(data.get("prompt"), service)
+        if has_rows := is_batch(data.get("prompt")):
+            refuse_long_batch("prompt", data["prompt"], service.settings)
         self._body = body = read_options(CompletionRequest, service, data, _UNSUPPORTED)
         if body.best_of not in (None, body.n):
             raise InvalidRequest("best_of", f"{NOT_SUPPORTED}, unless it equals n")
         super().__init__(service, body)
         constraint = one_constraint(body.all_formats())
-        is_batch = _is_batch(body.prompt)
-        self._prompts: Any = body.prompt if is_batch else [body.prompt]
+        self._prompts: Any = body.prompt if has_rows else [body.prompt]
         scoring = body.scoring(body.logprobs or 0, body.echo and body.logprobs is not None)
         self.drafts = [
             body.draft(
                 self._adapter,
                 FieldNames(
-                    "prompt" + f"[{row}]" * is_batch, "the request", "max_tokens", "min_tokens"
+                    f"prompt[{row}]" if has_rows else "prompt",
+                    "the request",
+                    "max_tokens",
+                    "min_tokens",
                 ),
-                name=self._id + f"_{row}" * is_batch,
+                name=f"{self._id}_{row}" if has_rows else self._id,
                 prompt=prompt,
                 add_special_tokens=body.add_special_tokens,
                 constraint=constraint,
@@ -146,13 +150,3 @@ async def _columns(rows: Iterator[Row]) -> dict[str, Any]:
         for column, value in zip(columns.values(), row, strict=True):
             await column.append(value)
     return {name: column.raw() for name, column in columns.items()}
-
-
-def _is_batch(prompt: Any) -> bool:
-    return isinstance(prompt, list) and bool(prompt) and not isinstance(prompt[0], int)
-
-
-def _refuse_long_batch(prompt: Any, service: Service) -> None:
-    """The door has the same limit, but a million rows are not worth validating first."""
-    if _is_batch(prompt) and len(prompt) > service.settings.max_batch_size:
-        raise OverLimit("prompt", f"{len(prompt)} entries", service.settings, "max_batch_size")

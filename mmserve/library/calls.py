@@ -10,7 +10,7 @@ from mmserve.api.chat import ChatCompletion
 from mmserve.api.choices import finish_reason
 from mmserve.api.constraints import GrammarFields, one_constraint
 from mmserve.api.cursor import Cursor
-from mmserve.api.generate import DEFAULT_MAX_NEW_TOKENS
+from mmserve.api.generate_rows import DEFAULT_MAX_NEW_TOKENS
 from mmserve.api.options import CoreOptions
 from mmserve.api.tools import ChatTools, written_call
 from mmserve.api.validation import validate
