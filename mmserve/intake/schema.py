@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from mmserve.errors import InvalidRequest
 from mmserve.request import MAX_LOGIT_BIASES, MAX_STOP_TOKENS, MAX_TOP_LOGPROBS
@@ -10,6 +10,7 @@ from mmserve_vision.layout import Detail, Sizing
 from mmserve_vision.video.base import Pace
 
 _MAX_FIELDS = 256
+_MAX_ID_DIGITS = 20
 
 T = TypeVar("T")
 
@@ -30,6 +31,13 @@ def few_keys(limit: int) -> BeforeValidator:
     return BeforeValidator(check)
 
 
+def _short_keys(biases: dict[str, float]) -> dict[str, float]:
+    """The door reads them again for each prompt of a batch, and `int` skips any padding."""
+    if max(map(len, biases), default=0) > _MAX_ID_DIGITS:
+        raise ValueError("has a key that is too long for a token id")
+    return biases
+
+
 ListOf = Annotated[list[T], Field(fail_fast=True)]
 """A plain list reports every bad item, and a million errors take a gigabyte."""
 Count = Annotated[int, Field(ge=0, lt=2**31), BeforeValidator(_whole)]
@@ -38,6 +46,7 @@ TopLogprobCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS), BeforeValidat
 CacheSalt = Annotated[str, Field(max_length=1024)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Bias = Annotated[float, Field(ge=-100, le=100)]
+Biases = Annotated[dict[str, Bias], few_keys(MAX_LOGIT_BIASES), AfterValidator(_short_keys)]
 
 
 class Schema(BaseModel):
@@ -66,7 +75,7 @@ class SamplingFields(Schema):
     repetition_penalty: Annotated[float, Field(gt=0)] = 1.0
     frequency_penalty: Penalty = 0.0
     presence_penalty: Penalty = 0.0
-    logit_bias: Annotated[dict[str, Bias], few_keys(MAX_LOGIT_BIASES)] = {}
+    logit_bias: Biases = {}
     stop: str | ListOf[str] = []
     stop_token_ids: Annotated[ListOf[int], Field(max_length=MAX_STOP_TOKENS // 2)] = []
     ignore_eos: bool = False

@@ -134,6 +134,14 @@ EXCESSES = {
     "ids": ("input_ids", lambda: brief(None, input_ids=[1] * MANY)),
     "rows": ("sampling_params", lambda: brief(["a"], sampling_params=[{}] * MANY)),
     "images": ("image_data", lambda: brief(["a"], image_data=[[""] * MANY])),
+    "shared grammar": (
+        "sampling_params.regex",
+        lambda: brief(["a"] * 150, {"regex": "a" * 2 * MIB}),
+    ),
+    "shared bias": (
+        "sampling_params.logit_bias",
+        lambda: brief(["a"] * 1000, {"logit_bias": {"1" + " " * 4 * MIB: 1}}),
+    ),
     "bad images": ("image_data[0][0]", lambda: brief(["a"] * 4096, image_data=[[0] * 64] * 4096)),
     "bad stops": ("sampling_params.stop[0]", lambda: brief(sampling={"stop": [0] * MANY})),
     "bad biases": ("logit_bias", lambda: chat_body(logit_bias=dict.fromkeys(range(MANY // 5)))),
