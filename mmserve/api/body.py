@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import pydantic_core
 from starlette.requests import Request
 
-from mmserve.api.turns import Turn
+from mmserve.api.turns import ReadingTurn
 from mmserve.api.validation import Path, field_name
 from mmserve.errors import BodyTooLarge, InvalidRequest, SlowClient
 from mmserve.intake.quota import Lease
@@ -31,7 +31,7 @@ async def read_body(
     parts, size, values = [], 0, 0
     announced = int(request.headers.get("content-length", 0))
     _check_size(announced, values, settings)
-    async with Turn(request.app.state.large_bodies, announced) as turn:
+    async with ReadingTurn(request.app.state.large_bodies, announced) as turn:
         async for part in _arrivals(request, settings.client_timeout):
             turn.renew()
             parts.append(part)

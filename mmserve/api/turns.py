@@ -11,14 +11,14 @@ _MOST_WAIT_SECONDS = 0.2
 _STALL_SECONDS = 0.01
 
 
-class Turn:
+class ReadingTurn:
     """One body's place in the line. It loses it for good as soon as its client falls behind."""
 
     def __init__(self, line: asyncio.Lock, size: int) -> None:
         self._line, self._size = line, size
         self._expiry: asyncio.TimerHandle | None = None
 
-    async def __aenter__(self) -> "Turn":
+    async def __aenter__(self) -> "ReadingTurn":
         if self._size >= _LEAST_BYTES:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_MOST_WAIT_SECONDS):

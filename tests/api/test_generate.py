@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests import brake
 from tests.api.traffic import IMAGE, LATE_POISON, POISON, assert_refused, forcing
 from tests.checkpoints import picture
 from tests.servers import GREEDY, data_url, generate_body
@@ -127,7 +128,9 @@ def test_logprobs_are_the_models_own_and_leave_images_out(server, oracle):
 def test_events_are_cumulative_and_end_as_the_whole_reply(server):
     options = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": 2}
     body = generate_body("Hello " * 20, sampling={"max_new_tokens": 70}, **options)
-    *earlier, last = events = list(server.events(body))
+    with brake.held(asking=70):
+        first = next(stream := server.events(body))
+    *earlier, last = events = [first, *stream]
     whole = server.post(body).json()
     assert (last["text"], last["output_ids"]) == (whole["text"], whole["output_ids"])
     assert earlier

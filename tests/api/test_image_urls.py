@@ -14,6 +14,7 @@ import trustme
 from mmserve.intake.fetcher import Fetcher, Unfetchable
 from mmserve.intake.quota import Lease, Quota
 from mmserve.settings import Settings
+from tests import brake
 from tests.api.image_host import PNG, image_host
 from tests.api.traffic import CHAT, KEY, Bystander, assert_refused, chat_body, image_part, send
 from tests.servers import generate_body
@@ -70,8 +71,9 @@ def test_a_call_fetches_a_url_once_even_if_its_worker_dies(guarded, host):
     url = f"{host.url}/image"
     body = generate_body(["<image>", "<image><image>"], sampling={"n": 2, "max_new_tokens": 200})
     events = guarded.events(body | {"image_data": [url, [url, {"url": url, "detail": "low"}]]})
-    next(events)
-    psutil.Process(guarded.info()["engine_pids"][0]).kill()
+    with brake.held():
+        next(events)
+        psutil.Process(guarded.info()["engine_pids"][0]).kill()
     reasons = [event["meta_info"]["finish_reason"] for event in events]
     assert [reason["type"] for reason in reasons if reason] == ["length"] * 4
     assert host.asked == ["/image"]

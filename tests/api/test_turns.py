@@ -2,41 +2,43 @@
 
 import asyncio
 
-from mmserve.api.turns import Turn
+import pytest
+
+from mmserve.api.turns import ReadingTurn
 
 LARGE = 2 << 20
-
-
-async def read(line, log, name, parts, size=LARGE, pause=0):
-    async with Turn(line, size) as turn:
-        for _ in range(parts):
-            await asyncio.sleep(pause)
-            turn.renew()
-            log.append(name)
-
-
-def run(*bodies):
-    async def together():
-        line, log = asyncio.Lock(), []
-        await asyncio.gather(*(read(line, log, **body) for body in bodies))
-        assert not line.locked()
-        return "".join(log)
-
-    return asyncio.run(together())
+NEVER = 3600
 
 
 def test_large_bodies_go_in_order_and_small_ones_pass_them(monkeypatch):
-    monkeypatch.setattr("mmserve.api.turns._STALL_SECONDS", 60)
-    monkeypatch.setattr("mmserve.api.turns._MOST_WAIT_SECONDS", 60)
-    small = {"name": "s", "parts": 1, "size": 100}
-    assert run({"name": "a", "parts": 3}, {"name": "b", "parts": 3}, small) == "asaabbb"
+    monkeypatch.setattr("mmserve.api.turns._STALL_SECONDS", NEVER)
+    monkeypatch.setattr("mmserve.api.turns._MOST_WAIT_SECONDS", NEVER)
+    line, log = asyncio.Lock(), []
+
+    async def read(name, parts, size):
+        async with ReadingTurn(line, size) as turn:
+            for _ in range(parts):
+                await asyncio.sleep(0)
+                turn.renew()
+                log.append(name)
+
+    async def together():
+        await asyncio.gather(read("a", 3, LARGE), read("b", 3, LARGE), read("s", 1, 100))
+
+    asyncio.run(together())
+    assert "".join(log) == "asaabbb" and not line.locked()
 
 
-def test_a_client_that_stalls_loses_its_place(monkeypatch):
-    monkeypatch.setattr("mmserve.api.turns._MOST_WAIT_SECONDS", 60)
-    assert run({"name": "a", "parts": 1, "pause": 0.5}, {"name": "b", "parts": 2}) == "bba"
+@pytest.mark.parametrize(
+    "unbounded", ["_MOST_WAIT_SECONDS", "_STALL_SECONDS"], ids=["it stalls", "it trickles"]
+)
+def test_a_body_that_never_ends_holds_up_the_next_only_for_a_while(monkeypatch, unbounded):
+    monkeypatch.setattr(f"mmserve.api.turns.{unbounded}", NEVER)
+    line = asyncio.Lock()
 
+    async def overtake():
+        async with asyncio.timeout(60), ReadingTurn(line, LARGE), ReadingTurn(line, LARGE):
+            assert line.locked()
 
-def test_a_client_that_trickles_holds_the_line_only_for_a_while(monkeypatch):
-    monkeypatch.setattr("mmserve.api.turns._STALL_SECONDS", 60)
-    assert run({"name": "a", "parts": 80, "pause": 0.01}, {"name": "b", "parts": 1}).endswith("a")
+    asyncio.run(overtake())
+    assert not line.locked()
