@@ -51,8 +51,8 @@ def _path(data: Any, error: Any) -> Path:
         step = steps.pop(0)
         if isinstance(data, list) and isinstance(step, int):
             data = data[step]
-            if isinstance(data, dict) and steps[:2] == [data.get("type")] * 2:
-                del steps[0]  # a tag, and then a field that is named after it
+            if _begins_with_tag(steps, data, error["input"]):
+                del steps[0]
         elif isinstance(data, dict) and (
             step in data or (not steps and error["type"] == "missing")
         ):
@@ -66,6 +66,13 @@ def _path(data: Any, error: Any) -> Path:
 def _progress(path: Path) -> list[int]:
     """A later item counts for more, and then a deeper field."""
     return [step if isinstance(step, int) else 0 for step in path]
+
+
+def _begins_with_tag(steps: Path, item: Any, bad_value: Any) -> bool:
+    """A part such as `image_url` has a field of its tag's name. The fault is in it or beside it."""
+    if not isinstance(item, dict) or len(steps) < 2 or steps[0] != item.get("type"):
+        return False
+    return steps[1] == steps[0] or item.get(steps[1]) is bad_value
 
 
 def _explain(error: Any) -> str:
