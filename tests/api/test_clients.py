@@ -56,11 +56,12 @@ class TestLeaving:
         strict.assert_everything_came_back()
 
 
-def test_leaving_while_sending_or_right_after(server, bystander):
+@pytest.mark.parametrize("path", ["/generate", "/tokenize"])
+def test_leaving_while_sending_or_right_after(server, bystander, path):
     content = json.dumps(generate_body("<image>", image_data=IMAGE)).encode()
     for cut in (0, 10, len(content) - 1, len(content)):
         with connect(server) as connection:
-            connection.sendall(head(len(content)) + content[:cut])
+            connection.sendall(head(len(content), path) + content[:cut])
 
 
 def test_a_body_that_stops_arriving_gets_a_408(strict, bystander):
