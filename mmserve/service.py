@@ -84,6 +84,7 @@ class Service:
         finally:
             self._ended = Unavailable(reason)
             self.supervisor.fail_all(self._ended)
+            self.adapters.close()
             await self.decoders.close()
             await self.grammars.close()
 

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import BinaryIO
 
 import msgspec
 
@@ -25,7 +26,8 @@ class Adapter:
     name: str
     path: str
     packed: PackedAdapter
-    descriptor: int
+    memory: BinaryIO
+    """A memfd that holds its values."""
     users: int = 0
     is_idle: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -102,9 +104,13 @@ class Adapters:
             adapter.is_idle.clear()
             await adapter.is_idle.wait()
         self._leaving.remove(adapter)
-        os.close(adapter.descriptor)
+        adapter.memory.close()
         digest = adapter.packed.digest
         return None if any(a.packed.digest == digest for a in (*self, *self._leaving)) else digest
+
+    def close(self) -> None:
+        for adapter in (*self, *self._leaving):
+            adapter.memory.close()
 
     def _folder(self) -> Path:
         if not self._settings.lora_dir:
@@ -124,7 +130,7 @@ class Adapters:
             raise InvalidRequest("lora_path", cause) from None
         if result.refusal:
             raise InvalidRequest("lora_path", result.refusal)
-        self._by_name[name] = Adapter(name, path, result.packed, descriptors[0])
+        self._by_name[name] = Adapter(name, path, result.packed, os.fdopen(descriptors[0], "rb"))
         return self._by_name[name]
 
 

@@ -51,7 +51,7 @@ class Replica:
             return
         adapter = generation.order.adapter
         if adapter and adapter.packed.digest not in self._sent_adapters:
-            worker.send(AddAdapter(adapter.packed), [adapter.descriptor])
+            worker.send(AddAdapter(adapter.packed), [adapter.memory.fileno()])
             self._sent_adapters.add(adapter.packed.digest)
         submission, images = generation.submission(), generation.order.request.images
         # An idle worker would only wait for them. A busy one asks once it has the room.

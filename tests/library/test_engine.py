@@ -7,6 +7,7 @@ import pickle
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -261,6 +262,7 @@ def test_closing_fails_running_calls_and_ends_every_process(engine):
     next(pieces)
     engine.close()
     assert not any(map(psutil.pid_exists, children))
+    assert not [f for f in Path("/proc/self/fd").iterdir() if "mmserve-adapter" in f.resolve().name]
     with pytest.raises(Unavailable):
         list(pieces)
     with pytest.raises(Unavailable, match="closed"):
