@@ -41,15 +41,7 @@ class Service:
         self.grammars = Grammars(
             settings, checkpoint.tokenizer, checkpoint.spec.decoder.vocab_size, checkpoint.eos_ids
         )
-        self._door = Door(
-            settings,
-            checkpoint.spec,
-            checkpoint.prompts,
-            pictures,
-            self.adapters,
-            self.grammars,
-            checkpoint.eos_ids,
-        )
+        self._door = Door(settings, checkpoint, pictures, self.adapters, self.grammars)
         quarantine = Quarantine(settings.quarantine_seconds)
         self.supervisor = Supervisor(
             checkpoint.tokenizer, pictures, quarantine, self.grammars, settings.dp_size

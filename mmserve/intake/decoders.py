@@ -56,7 +56,7 @@ class VideoPool(Pool):
             on_hang=f"decoding the video took over {settings.video_timeout:g} s (--video-timeout)",
         )
         super().__init__(trade, settings.video_decoders or min(max(2, cores // 4), 8))
-        self._settings, self._has_started = settings, False
+        self._settings = settings
 
     def job(self, frame_lengths: tuple[int, ...]) -> VideoJob:
         settings = self._settings
@@ -76,14 +76,7 @@ class VideoPool(Pool):
         _, descriptors = await self._do(job, data, request)
         return job.clip.strip, descriptors[0]
 
-    async def close(self) -> None:
-        self._has_started = True  # so that a late job does not start it
-        await super().close()
-
     async def _do(self, job: VideoJob, data: bytes, request: str) -> Received:
-        if not self._has_started:
-            self._has_started = True
-            self.start()
         job = msgspec.structs.replace(job, memory=job.memory + len(data))
         result, descriptors = await self.ask(lambda _: (job, data), request)
         if result.refusal:

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal, NamedTuple, get_args
 
+from mmserve.errors import Unavailable
 from mmserve.intake.grammar_kinds import GrammarKind
 from mmserve.intake.grammar_process import Job, Result, Vocabulary
 from mmserve.intake.pool import BadInput, Hung, Pool, Trade
@@ -72,7 +73,7 @@ class Grammars:
         self._seconds, self._tokenizer = settings.grammar_timeout, tokenizer
         self._vocab_size, self._eos_ids = vocab_size, eos_ids
         self._pools: dict[Lane, Pool] = {}
-        self._starting = asyncio.Lock()
+        self._opening, self._is_closed = asyncio.Lock(), False
         self.size = min(max(2, len(os.sched_getaffinity(0)) // 4), 8)
 
     @property
@@ -96,10 +97,11 @@ class Grammars:
             raise
 
     async def close(self) -> None:
+        self._is_closed = True
         await asyncio.gather(*(pool.close() for pool in self._pools.values()))
 
     async def _ask(self, match: Match, tokens: Sequence[int]) -> bytes:
-        pool = self._pools.get(match.lane) or await self._start(match.lane)
+        pool = self._pools.get(match.lane) or await self._open(match.lane)
         ask = partial(pool.ask, partial(match.compose, tokens), match.request)
         result, _ = await ask()
         if result.has_forgotten:
@@ -112,11 +114,13 @@ class Grammars:
             match.standing.spent[match.grammar] += result.seconds
         return bytes(result.mask)
 
-    async def _start(self, lane: Lane) -> Pool:
-        async with self._starting:
+    async def _open(self, lane: Lane) -> Pool:
+        async with self._opening:
             if lane not in self._pools:
-                self._pools[lane] = Pool(await asyncio.to_thread(self._trade, lane), self.size)
-                self._pools[lane].start()
+                trade = await asyncio.to_thread(self._trade, lane)
+                if self._is_closed:
+                    raise Unavailable("the server is shutting down")
+                self._pools[lane] = Pool(trade, self.size)
         return self._pools[lane]
 
     def _trade(self, lane: Lane) -> Trade:

@@ -3,6 +3,7 @@
 import asyncio
 import binascii
 import re
+from collections import defaultdict
 from hashlib import sha256
 from typing import NamedTuple
 
@@ -47,30 +48,32 @@ class MediaReader:
         self.one_video = asyncio.Lock()
         """Leaves all video decoders but one to other calls."""
         self.films: dict[str, Film] = {}  # by field
-        self._fetcher, self._local, self._lease = fetcher, local, lease
-        self._files: dict[str, File] = {}  # by field, which is quick to hash
+        self.lease, self._fetcher, self._local = lease, fetcher, local
+        self._decoded: dict[str, File] = {}  # by field, which is quicker to hash than base64
         self._one_thread = asyncio.Lock()
-        self._retrievals: dict[str, asyncio.Task[File]] = {}  # by URL or path
+        self._retrieved: dict[str, File] = {}  # by URL or path
+        # Not a task that rows share: a row that fails would cancel it under the others.
+        self._retrieving: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._turns = asyncio.Semaphore(_PARALLEL_RETRIEVALS)
 
     async def read(self, image: ImageInput) -> File:
         if _URL_OR_PATH.match(image.source):
-            if image.source not in self._retrievals:
-                self._retrievals[image.source] = asyncio.create_task(self._retrieve(image))
-            # Cancelling one reader cancels it for all, which happens only as the whole call ends.
-            return await self._retrievals[image.source]
+            async with self._retrieving[image.source]:
+                if image.source not in self._retrieved:
+                    self._retrieved[image.source] = await self._retrieve(image)
+            return self._retrieved[image.source]
         async with self._one_thread:
-            if image.field not in self._files:
+            if image.field not in self._decoded:
                 is_short = len(image.source) <= _INLINE_LENGTH
                 file = _read(image) if is_short else await asyncio.to_thread(_read, image)
-                self._files[image.field] = file
-        return self._files[image.field]
+                self._decoded[image.field] = file
+        return self._decoded[image.field]
 
     async def _retrieve(self, image: ImageInput) -> File:
         get = self._local.read if _LOCAL.match(image.source) else self._fetcher.fetch
         async with self._turns:
             try:
-                data = await get(image.source, self._lease)
+                data = await get(image.source, self.lease)
             except Unfetchable as error:
                 raise InvalidRequest(image.field, str(error)) from None
             is_short = len(data) <= _INLINE_LENGTH

@@ -97,12 +97,13 @@ class Pool:
         self._busy: set[_Process] = set()
         self._vacancies = asyncio.Semaphore(size)
         self._jobs: set[asyncio.Task[Received]] = set()
-        self._is_open = False
+        self._has_started = self._is_closed = False
         self.on_fault: Callable[[str], None] = lambda kind: None
         """Hears of each `crash` and `hang`."""
 
     def start(self) -> None:
-        self._is_open = True
+        """Otherwise the first job does."""
+        self._has_started = True
         self._replace_dead()
 
     @property
@@ -125,13 +126,13 @@ class Pool:
             raise
 
     async def close(self) -> None:
-        self._is_open = False
+        self._is_closed = True
         await asyncio.gather(*(process.end() for process in (*self._idle, *self._busy)))
         await asyncio.gather(*self._jobs, return_exceptions=True)
 
     async def _run(self, compose: Compose, request: str) -> Received:
         name = self._trade.name
-        self._replace_dead()
+        self.start()
         try:
             # A first crash may be due to a kill from outside, or to an earlier input.
             with suppress(_Crashed, OSError):
@@ -148,7 +149,7 @@ class Pool:
 
     async def _attempt(self, compose: Compose, process: _Process | None) -> Received:
         """With no process given, it takes a new one."""
-        if not self._is_open:
+        if self._is_closed:
             raise Unavailable("the server is shutting down")
         process = process or _Process(self._trade)
         self._busy.add(process)
@@ -166,8 +167,9 @@ class Pool:
         for process in [process for process in self._idle if not process.alive]:
             self._idle.remove(process)
             process.channel.close()
+        wanted = self.size if self._has_started and not self._is_closed else 0
         with suppress(OSError):  # the next job tries again, and reports it
-            while self._is_open and len(self._idle) + len(self._busy) < self.size:
+            while len(self._idle) + len(self._busy) < wanted:
                 self._idle.insert(0, _Process(self._trade))
 
 

@@ -81,6 +81,10 @@ class SamplingFields(Schema):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
 
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop)
+
 
 DetailName = Literal["auto", "low", "high", "original"]
 

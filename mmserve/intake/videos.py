@@ -13,7 +13,6 @@ from mmserve.intake.media import Film, MediaReader
 from mmserve.intake.parallel import in_parallel
 from mmserve.intake.pictures import Picture, Pictures
 from mmserve.intake.pool import BadInput
-from mmserve.intake.quota import Lease
 from mmserve.intake.schema import ProcessorOptions
 from mmserve.settings import Settings
 from mmserve_vision.layout import Layout
@@ -29,14 +28,14 @@ class Videos:
         self._decoders = pictures.decoders.videos
 
     async def load(
-        self, draft: Draft, salt: bytes, lease: Lease, media: MediaReader
+        self, draft: Draft, salt: bytes, media: MediaReader
     ) -> list[tuple[Picture, Layout]]:
         options, loaded = draft.processing or ProcessorOptions(), []
         for video, pace in zip(draft.videos, options.paces(len(draft.videos)), strict=True):
             try:
                 async with media.one_video:
                     if video.field not in media.films:
-                        media.films[video.field] = await self._read(video, draft.name, lease, media)
+                        media.films[video.field] = await self._read(video, draft.name, media)
                     film = media.films[video.field]
                     layout = await asyncio.to_thread(
                         self._lay_out, film, pace, options, video.field
@@ -45,7 +44,7 @@ class Videos:
                     job = msgspec.structs.replace(film.job, clip=layout.clip)
                     # Marked, or an image whose file is this key would pass for the video.
                     picture = self._pictures.hold(b"video" + sha256(key).digest(), film.data, job)
-                    lease.callback(self._pictures.release, picture)
+                    media.lease.callback(self._pictures.release, picture)
                     await self._pictures.measure(picture, draft.name)
             except (BadInput, ValueError) as error:
                 error.__traceback__ = None  # it is in a cycle with the job, and holds the file
@@ -53,7 +52,7 @@ class Videos:
             loaded.append((picture, layout))
         return loaded
 
-    async def _read(self, video: VideoInput, name: str, lease: Lease, media: MediaReader) -> Film:
+    async def _read(self, video: VideoInput, name: str, media: MediaReader) -> Film:
         field, source = video
         if isinstance(source, str) and _FRAMES_URL.match(source):
             most = self._settings.max_video_frames + 1
@@ -62,12 +61,12 @@ class Videos:
         if isinstance(source, str):
             content_hash, data = await media.read(ImageInput(field, source))
         else:
-            content_hash, data, lengths = await self._read_frames(field, source, lease, media)
+            content_hash, data, lengths = await self._read_frames(field, source, media)
         job = self._decoders.job(lengths)
         return Film(content_hash, data, job, await self._decoders.probe(job, data, name))
 
     async def _read_frames(
-        self, field: str, sources: list[str], lease: Lease, media: MediaReader
+        self, field: str, sources: list[str], media: MediaReader
     ) -> tuple[bytes, bytes, tuple[int, ...]]:
         """As one file, with the length of each in it."""
         if len(sources) > self._settings.max_video_frames:
@@ -81,7 +80,7 @@ class Videos:
             strict=True,
         )
         lengths = tuple(map(len, files))
-        lease.take(size=sum(lengths))  # a URL that is listed many times was counted only once
+        media.lease.take(size=sum(lengths))  # a URL that is listed many times was counted once
         # Longer than a file's hash, so that no file can pass for a list.
         content_hash = b"frames" + sha256(b"".join(hashes)).digest()
         return content_hash, await asyncio.to_thread(b"".join, files), lengths
