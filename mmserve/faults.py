@@ -34,6 +34,12 @@ def parse_faults(descriptions: tuple[str, ...]) -> list[Fault]:
     return faults
 
 
+def fail_in_decoder(descriptions: tuple[str, ...], width: int) -> None:
+    for fault in parse_faults(descriptions):
+        if (fault.trigger, fault.value) == ("decoder", width):
+            fail_on_host(fault.kind)
+
+
 def fail_on_host(kind: str) -> NoReturn:
     if kind == "oom":
         raise MemoryError("injected fault")

@@ -10,7 +10,8 @@ import msgspec
 from mmserve.errors import StartupError
 from mmserve.intake.named_templates import TEMPLATES
 from mmserve.intake.prompt import PromptBuilder
-from mmserve.intake.template import ChatTemplate, find_template, find_tool_template, name_template
+from mmserve.intake.template import ChatTemplate
+from mmserve.intake.template_choice import find_template, find_tool_template, name_template
 from mmserve.intake.tokenizer import Tokenizer
 from mmserve.models.config import read_spec
 from mmserve.models.hub import fetch, read_json

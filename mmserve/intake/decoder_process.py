@@ -6,7 +6,7 @@ import socket
 from msgspec import Struct
 
 from mmserve.allocator import reuse_freed_memory
-from mmserve.faults import fail_on_host, parse_faults
+from mmserve.faults import fail_in_decoder
 from mmserve.ipc.channel import Channel, take_file
 from mmserve_vision.decode import BadImage, decode, prepare_process, write_pixels
 from mmserve_vision.layout import Size
@@ -53,9 +53,7 @@ def _do(job: Job, data: bytes, pixels: int) -> Result:
         image = decode(data, job.max_pixels)
     except BadImage as error:
         return Result(refusal=str(error))
-    for kind, trigger, width in parse_faults(job.faults):
-        if trigger == "decoder" and image.width == width:
-            fail_on_host(kind)
+    fail_in_decoder(job.faults, image.width)
     os.ftruncate(pixels, 3 * image.width * image.height)
     write_pixels(image, pixels)
     return Result(image.size)

@@ -17,7 +17,7 @@ from mmserve_vision.layout import Layout
 
 Spans = tuple[tuple[int, int], ...]
 
-_SLICE = 1 << 15
+_SLICE = 1 << 15  # the characters that are tokenised at a time, of a text that may not fit
 
 log = logging.getLogger(__name__)
 
@@ -62,20 +62,9 @@ class PromptBuilder:
         if isinstance(prompt, Chat):
             prompt = self._template.render(prompt, field)
         if self.videos:
-            self.videos.check(draft, prompt)
+            _check_markers(draft, prompt, "video", self.videos.marker, self.videos.id)
         if self._vision:
-            if isinstance(prompt, str):
-                name, markers = self._vision.placeholder, prompt.count(self._vision.placeholder)
-            else:
-                name = f"{self._vision.placeholder}, id {self._placeholder_id}"
-                markers = sum(id == self._placeholder_id for id in prompt)
-            if markers != len(draft.images):
-                raise InvalidRequest(
-                    field,
-                    f"the prompt has {markers} image marker(s) ({name}), but "
-                    f"{draft.fields.images} has {len(draft.images)} image(s); "
-                    "each image needs exactly one marker, which the server expands",
-                )
+            _check_markers(draft, prompt, "image", self._vision.placeholder, self._placeholder_id)
         return prompt
 
     def build(self, draft: Draft, prepared: str | list[int], layouts: list[Layout]) -> Prompt:
@@ -100,7 +89,8 @@ class PromptBuilder:
 
     def visible_ids(self, ids: Iterable[int], images: Iterable[Image] = ()) -> list[int]:
         """As a processor writes them, with the marker's id wherever an image is."""
-        visible = [self._marker_in_ids or 0 if id == IMAGE_SLOT else id for id in ids]
+        marker = self._marker_in_ids or 0  # a text model has none, and no slots
+        visible = [marker if id == IMAGE_SLOT else id for id in ids]
         if self.videos:
             self.videos.show(visible, images)
         return visible
@@ -181,6 +171,25 @@ def _texts(prompt: str | Chat) -> Iterator[str]:
     )
     variables = (value for _, value in prompt.variables if isinstance(value, str))
     return chain(said, variables, prompt.tools)
+
+
+def _check_markers(
+    draft: Draft, prompt: str | list[int], kind: str, marker: str, id: int | None
+) -> None:
+    if kind == "image":
+        field, wanted = draft.fields.images, len(draft.images)
+    else:
+        field, wanted = draft.fields.videos, len(draft.videos)
+    if isinstance(prompt, str):
+        found = prompt.count(marker)
+    else:
+        found, marker = sum(each == id for each in prompt), f"{marker}, id {id}"
+    if found != wanted:
+        raise InvalidRequest(
+            draft.fields.prompt,
+            f"the prompt has {found} {kind} marker(s) ({marker}), but {field} has {wanted} "
+            f"{kind}(s); each {kind} needs exactly one marker, which the server expands",
+        )
 
 
 def _fill_spans(draft: Draft, ids: list[int], marker: int | None, layouts: list[Layout]) -> Prompt:

@@ -4,8 +4,6 @@ import re
 from collections.abc import Iterable
 from typing import TypeVar
 
-from mmserve.errors import InvalidRequest
-from mmserve.intake.draft import Draft
 from mmserve.intake.tokenizer import Tokenizer
 from mmserve.request import Image
 from mmserve_vision.video.families import Video
@@ -15,21 +13,11 @@ T = TypeVar("T")
 
 class VideoMarkers:
     def __init__(self, family: Video, tokenizer: Tokenizer, image: str, image_id: int) -> None:
-        self._marker, self._image, self._image_id = family.marker, image, image_id
-        self._id = tokenizer.special_id(family.marker)
+        self.marker, self.id = family.marker, tokenizer.special_id(family.marker)
+        self._image, self._image_id = image, image_id
         self._wrapper_ids = [tokenizer.special_id(token) for token in family.wrapper]
-        self._wrapped = family.marker.join(family.wrapper) or family.marker
-        self._either = re.compile("|".join(map(re.escape, (self._wrapped, family.marker, image))))
-
-    def check(self, draft: Draft, prompt: str | list[int]) -> None:
-        count = prompt.count(self._marker) if isinstance(prompt, str) else prompt.count(self._id)
-        if count != len(draft.videos):
-            raise InvalidRequest(
-                draft.fields.prompt,
-                f"the prompt has {count} video marker(s) ({self._marker}, id {self._id}), but "
-                f"{draft.fields.videos} has {len(draft.videos)} video(s); "
-                "each video needs exactly one marker, which the server expands",
-            )
+        wrapped = family.marker.join(family.wrapper) or family.marker
+        self._either = re.compile("|".join(map(re.escape, (wrapped, family.marker, image))))
 
     def merge(
         self, prompt: str | list[int], images: list[T], videos: list[T]
@@ -40,10 +28,10 @@ class VideoMarkers:
             found = self._either.findall(prompt)
             merged = [next(kinds[marker != self._image]) for marker in found]
             return self._either.sub(lambda _: self._image, prompt), merged
-        places = [at for at, id in enumerate(prompt) if id in (self._id, self._image_id)]
-        merged, ids = [next(kinds[prompt[at] == self._id]) for at in places], list(prompt)
+        places = [at for at, id in enumerate(prompt) if id in (self.id, self._image_id)]
+        merged, ids = [next(kinds[prompt[at] == self.id]) for at in places], list(prompt)
         for at in reversed(places):
-            if prompt[at] == self._id:
+            if prompt[at] == self.id:
                 is_wrapped = at > 0 and prompt[at - 1 : at + 2 : 2] == self._wrapper_ids
                 ids[at - is_wrapped : at + 1 + is_wrapped] = [self._image_id]
         return ids, merged
@@ -52,4 +40,4 @@ class VideoMarkers:
         """Writes the marker's id wherever a video is."""
         for image in images:
             for start, length in image.spans if image.layout.clip else ():
-                ids[start : start + length] = [self._id] * length
+                ids[start : start + length] = [self.id] * length

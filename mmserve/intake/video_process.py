@@ -11,7 +11,7 @@ from types import ModuleType
 from msgspec import Struct
 from PIL.Image import Image
 
-from mmserve.faults import fail_on_host, parse_faults
+from mmserve.faults import fail_in_decoder
 from mmserve.ipc.channel import Channel, take_file
 from mmserve_vision.decode import BadImage, decode
 from mmserve_vision.layout import Clip, Footage
@@ -63,9 +63,7 @@ def _answer(channel: Channel, job: VideoJob, data: bytes) -> None:
         frames = _files().read_frames(data, clip.frames, job.max_pixels)
     with os.fdopen(os.memfd_create("mmserve-pixels"), "wb") as pixels:
         for frame in frames:
-            for kind, trigger, width in parse_faults(job.faults):
-                if trigger == "decoder" and frame.width == width:
-                    fail_on_host(kind)
+            fail_in_decoder(job.faults, frame.width)
             pixels.write(frame.resize(clip.size, clip.resample).tobytes())
         pixels.flush()
         channel.send(VideoResult(), [pixels.fileno()])

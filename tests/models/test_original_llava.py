@@ -11,7 +11,8 @@ from mmserve.errors import StartupError
 from mmserve.intake.checkpoint import read_checkpoint
 from mmserve.intake.draft import Chat, Turn
 from mmserve.intake.named_templates import TEMPLATES
-from mmserve.intake.template import ChatTemplate, name_template
+from mmserve.intake.template import ChatTemplate
+from mmserve.intake.template_choice import name_template
 from mmserve.intake.tokenizer import Tokenizer
 from mmserve.models.adapter import read_adapter
 from mmserve.models.config import read_spec
