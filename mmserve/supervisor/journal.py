@@ -38,6 +38,7 @@ class Generation:
         self.deaths: set[int] = set()
         """The worker deaths that it was present at, and that nobody has been convicted of."""
         self.alone_until = 0
+        """While it is a suspect: the position up to which it must run alone."""
         self.mask = Mask(id, 0, order.first_mask) if order.grammar else None
         self.match = Match(order.grammar, order.name, order.standing, id) if order.grammar else None
         self.call, self.replica = call, 0

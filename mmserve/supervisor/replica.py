@@ -1,12 +1,11 @@
 """The supervisor's view of one replica: its worker, and the requests that it is in charge of."""
 
-import asyncio
-
 from mmserve.intake.order import Order
 from mmserve.intake.pictures import Pictures
 from mmserve.ipc.messages import Abort, AddAdapter, DropAdapter, Load, MemoryPlan, Message, Pixels
 from mmserve.supervisor.blame import Verdict
 from mmserve.supervisor.handles import Worker
+from mmserve.supervisor.inquest import Inquest
 from mmserve.supervisor.journal import Generation
 from mmserve.supervisor.reports import Outage
 
@@ -21,7 +20,7 @@ class Replica:
         self.live: dict[int, Generation] = {}
         self.users_of: dict[bytes, dict[Generation, None]] = {}  # by an image's digest
         self.verdict, self.cause_of_death, self.died_at = Verdict(), "", 0.0
-        self.inquest: asyncio.TimerHandle | None = None
+        self.inquest = Inquest()
         self._sent_adapters: set[bytes] = set()
         self._on_trial: list[Generation] = []
 

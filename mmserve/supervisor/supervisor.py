@@ -7,7 +7,7 @@ and so do its copies: it costs the other replicas nothing. All others move on if
 import asyncio
 import logging
 import time
-from collections.abc import Container, Coroutine, Iterable
+from collections.abc import Container, Iterable
 from itertools import count
 from typing import Any
 
@@ -17,21 +17,20 @@ from mmserve.errors import Convicted, RequestError, Unavailable
 from mmserve.intake.grammars import Grammars
 from mmserve.intake.order import Order
 from mmserve.intake.pictures import Pictures
-from mmserve.intake.pool import BadInput
 from mmserve.intake.quota import Origin
 from mmserve.intake.tokenizer import Tokenizer
 from mmserve.ipc.messages import (
     Activate,
+    Failure,
     FlushCaches,
     Load,
-    Mask,
     MemoryPlan,
     NeedPixels,
-    Pixels,
     Progress,
     Retrying,
 )
 from mmserve.supervisor.blame import MAX_UNEXPLAINED_DEATHS, Verdict, close_case, judge
+from mmserve.supervisor.errands import Errands
 from mmserve.supervisor.handles import Worker
 from mmserve.supervisor.journal import Call, Finish, Generation
 from mmserve.supervisor.metrics import Metrics
@@ -39,11 +38,8 @@ from mmserve.supervisor.quarantine import Quarantine
 from mmserve.supervisor.replica import Replica
 from mmserve.supervisor.reports import Death, Outage
 from mmserve.supervisor.router import Router
-from mmserve_vision.layout import Size
 
-_DECODE_TRIES = 2
 _LOGGED_SUSPECTS = 8
-_INQUEST_SECONDS = 3
 
 log = logging.getLogger(__name__)
 
@@ -57,10 +53,10 @@ class Supervisor:
         grammars: Grammars,
         replicas: int = 1,
     ) -> None:
-        self._grammars = grammars
         self._tokenizer, self._pictures, self.quarantine = tokenizer, pictures, quarantine
         self.replicas = [Replica(rank) for rank in range(replicas)]
         self._router = Router(self.replicas)
+        self._errands = Errands(pictures, grammars, self.replicas, self.fail)
         self.plan: MemoryPlan | None = None
         """The smallest replica's, once all have served: a request must fit wherever it goes."""
         self.has_served = asyncio.Event()
@@ -68,7 +64,6 @@ class Supervisor:
         self.metrics = Metrics()
         self._live: dict[int, Generation] = {}
         self._ids = count(1)
-        self._errands: set[asyncio.Task[None]] = set()
 
     @property
     def live(self) -> Iterable[Generation]:
@@ -163,7 +158,9 @@ class Supervisor:
 
     def _evacuate(self) -> None:
         """Moves requests from the replicas that are out to those that serve."""
-        for replica in self.replicas if self.serving else ():
+        if not self.serving:
+            return
+        for replica in self.replicas:
             if replica.outage == Outage.NONE:
                 continue
             is_lost = replica.outage == Outage.FAILING
@@ -209,11 +206,9 @@ class Supervisor:
                 self._record(replica, message)
             case NeedPixels():
                 for digest in message.digests:
-                    self._in_background(self._deliver(replica, digest))
-            case Retrying() if not replica.inquest:
-                # An incident gets one entry, and the one that names a culprit says more.
-                later = asyncio.get_running_loop().call_later
-                replica.inquest = later(_INQUEST_SECONDS, _close_inquest, replica, message)
+                    self._errands.send_pixels(replica, digest)
+            case Retrying():
+                replica.inquest.open(message)
 
     def on_death(self, rank: int, death: Death) -> None:
         replica = self.replicas[rank]
@@ -254,17 +249,18 @@ class Supervisor:
                 if generation.finish:
                     self._forget(generation, tell_worker=not token.finish)
                 elif generation.mask:
-                    self._in_background(self._send_next_mask(generation))
+                    self._errands.send_next_mask(generation)
         for failure in progress.failures:
             if generation := self._live.get(failure.request):
-                error: RequestError = Unavailable(failure.cause)
-                if failure.convicted:
-                    _close_inquest(replica)
-                    self.metrics.convictions.inc()
-                    error = Convicted(
-                        f"this request fails even when it runs alone: {failure.cause}"
-                    )
-                self._fail_and_log(generation, error)
+                self._fail_as_reported(replica, generation, failure)
+
+    def _fail_as_reported(self, replica: Replica, generation: Generation, failure: Failure) -> None:
+        error: RequestError = Unavailable(failure.cause)
+        if failure.convicted:
+            replica.inquest.close()
+            self.metrics.convictions.inc()
+            error = Convicted(f"this request fails even when it runs alone: {failure.cause}")
+        self._fail_and_log(generation, error)
 
     def _convict(self, culprit: Generation, cause: str) -> None:
         error = Convicted(f"this request crashed the engine twice, once alone: {cause}")
@@ -282,63 +278,12 @@ class Supervisor:
         log.error("Request %r failed with %d: %s", generation.order.name, error.status, cause)
         self.fail([generation], error)
 
-    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
-        errand = asyncio.create_task(work)
-        self._errands.add(errand)
-        errand.add_done_callback(self._errands.discard)
-
-    async def _send_next_mask(self, generation: Generation) -> None:
-        match, tokens = generation.match, generation.tokens  # which grow only after this mask
-        assert match
-        try:
-            # A call takes one matcher at a time, so that a costly grammar holds up no other.
-            async with generation.call.matching:
-                if generation.finish:
-                    return
-                bits = await self._grammars.allowed_tokens(match, tokens)
-        except BadInput as error:
-            self.fail([generation], Convicted(f"its grammar failed: {error}"))
-        except Unavailable as error:
-            self.fail([generation], error)
-        else:
-            generation.mask = Mask(generation.id, len(tokens), bits)
-            self.replicas[generation.replica].send(generation.mask)
-
-    async def _deliver(self, replica: Replica, digest: bytes) -> None:
-        def send(size: Size, descriptor: int) -> None:
-            if replica.worker and digest in replica.users_of:
-                replica.worker.send(Pixels(digest, size), [descriptor])
-
-        for _ in range(_DECODE_TRIES):
-            if digest not in replica.users_of:
-                return
-            order = next(iter(replica.users_of[digest])).order
-            try:
-                await self._pictures.lend(order.pictures[digest], order.name, send)
-                return
-            except (BadInput, Unavailable, OSError) as error:
-                cause = error
-        # The same bytes have been decoded before, so the fault is not theirs.
-        failure = Unavailable(f"an image could not be decoded again: {cause}")
-        self.fail(replica.users_of.get(digest, ()), failure)
-
 
 def _is_same_prompt(one: Generation, other: Generation | None) -> bool:
     if not other:
         return False
     ours, theirs = one.order.request, other.order.request
     return (ours.prompt, ours.images) == (theirs.prompt, theirs.images)
-
-
-def _close_inquest(replica: Replica, unexplained: Retrying | None = None) -> None:
-    if replica.inquest:
-        replica.inquest.cancel()
-        replica.inquest = None
-    if unexplained:
-        log.warning(
-            "A step of %d request(s) failed and was split, with no culprit so far: %s",
-            *(unexplained.requests, unexplained.cause),
-        )
 
 
 def _traced(error: RequestError, generation: Generation) -> str:
