@@ -15,7 +15,7 @@ from mmserve.api.options import CoreOptions
 from mmserve.api.tools import ChatTools, written_call
 from mmserve.api.validation import validate
 from mmserve.errors import InvalidRequest
-from mmserve.intake.draft import Draft, FieldNames, ImageInput, VideoInput
+from mmserve.intake.draft import Chat, Draft, FieldNames, ImageInput, VideoInput
 from mmserve.intake.schema import Count, DetailName, ListOf, Schema, detail_of
 from mmserve.library.answers import Answer, FinishReason, OnText
 from mmserve.library.images import ImageObject, image_url, video_urls
@@ -83,45 +83,61 @@ def prepare_chat(service: Service, messages: Any, given: dict[str, Any]) -> Draf
     tools = {key: _plain(given[key], key) for key in ChatTools.model_fields if key in given}
     others = {key: value for key, value in given.items() if key not in tools}
     options, images, videos = _read_options(others, service.settings)
+    turns, held = _read_messages(messages, options, service.settings)
+    fields = options.model_dump(exclude_unset=True, exclude={"adapter", "detail"}) | tools
+    (draft,) = ChatCompletion(service, fields | {"messages": turns}).drafts
+    draft.images = [held.get(image.source, image) for image in draft.images]
+    draft.fields, draft.adapter = _field_names("messages"), options.adapter
+    if images or videos:
+        _put_before_the_question(draft, images, videos)
+    return draft
+
+
+def _read_messages(
+    messages: Any, options: _Options, settings: Settings
+) -> tuple[Any, dict[str, ImageInput]]:
+    """As the chat route takes them. Each image object is held back, and its key is its URL."""
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
     if not isinstance(messages, list | tuple) or not all(isinstance(m, dict) for m in messages):
         raise InvalidRequest("messages", "should be a string, or a list of dictionaries")
-    last_user = max((at for at, m in enumerate(messages) if m.get("role") == "user"), default=None)
-    if (images or videos) and last_user is None:
-        raise InvalidRequest(
-            "images" if images else "videos", "there is no user message to put them in"
-        )
-
-    # The chat route reads the messages, with a stand-in for each file that we have read.
-    held: dict[str, Any] = {}
-
-    def stand_in(media: ImageInput | VideoInput) -> dict[str, Any]:
-        held[key := uuid.uuid4().hex] = media
-        kind = "image_url" if isinstance(media, ImageInput) else "video_url"
-        return {"type": kind, kind: {"url": key}}
+    held: dict[str, ImageInput] = {}
 
     def read_part(part: Any, field: str) -> Any:
         if isinstance(part, ImageObject):
-            return stand_in(_image(part, field, options, service.settings))
+            held[key := uuid.uuid4().hex] = _image(part, field, options, settings)
+            return {"type": "image_url", "image_url": key}
+        if isinstance(part, dict) and isinstance(url := part.get("image_url"), str | dict):
+            own = {"url": url} if isinstance(url, str) else url
+            return part | {"image_url": {"detail": options.detail} | own}
         return {"type": "text", "text": part} if isinstance(part, str) else part
 
     turns = []
     for at, message in enumerate(messages):
-        content = message.get("content")
-        first: list[ImageInput | VideoInput] = [*images, *videos] if at == last_user else []
-        if isinstance(content, ImageObject) or (first and isinstance(content, str)):
+        if isinstance(content := message.get("content"), ImageObject):
             content = [content]
         if isinstance(content, list | tuple):
-            parts = (read_part(p, f"messages[{at}].content[{i}]") for i, p in enumerate(content))
-            content = [*map(stand_in, first), *parts]
+            content = [read_part(p, f"messages[{at}].content[{i}]") for i, p in enumerate(content)]
         turns.append(message | {"content": content})
-    fields = options.model_dump(exclude_unset=True, exclude={"adapter", "detail"}) | tools
-    (draft,) = ChatCompletion(service, fields | {"messages": _plain(turns, "messages")}).drafts
-    draft.images = [held.get(image.source, image) for image in draft.images]
-    draft.videos = [held.get(v.source, v) if isinstance(v.source, str) else v for v in draft.videos]
-    draft.fields, draft.adapter = _field_names("messages"), options.adapter
-    return draft
+    return _plain(turns, "messages"), held
+
+
+def _put_before_the_question(
+    draft: Draft, images: list[ImageInput], videos: list[VideoInput]
+) -> None:
+    """Not into the messages, where they would shift the parts that an error names."""
+    chat = cast(Chat, draft.prompt)
+    last = max((at for at, turn in enumerate(chat.turns) if turn.role == "user"), default=None)
+    if last is None:
+        field = "images" if images else "videos"
+        raise InvalidRequest(field, "there is no user message to put them in")
+    earlier = chat.media[: sum(turn.parts.count(None) for turn in chat.turns[:last])]
+    kinds = ["image"] * len(images) + ["video"] * len(videos)
+    chat.turns[last].parts[:0] = [None] * len(kinds)
+    draft.prompt = chat._replace(media=[*earlier, *kinds, *chat.media[len(earlier) :]])
+    first_image, first_video = earlier.count("image"), earlier.count("video")
+    draft.images[first_image:first_image] = images
+    draft.videos[first_video:first_video] = videos
 
 
 def _read_options(

@@ -16,8 +16,15 @@ from mmserve.settings import DEFAULT_MODEL
 Messages = str | Sequence[dict[str, Any]]
 Prompt = str | Sequence[int]
 
-_HTTP_OPTIONS = ("host", "port", "api_key", "allowed_origins", "load_report")
-_REFUSED = dict.fromkeys(_HTTP_OPTIONS, "an Engine listens on no port")
+_HTTP_OPTIONS = (
+    *("host", "port", "api_key", "allowed_origins", "load_report", "weight_version"),
+    *("client_timeout", "max_json_depth", "max_json_values"),
+)
+_REFUSED = {
+    **dict.fromkeys(_HTTP_OPTIONS, "an Engine listens on no port"),
+    "drain_timeout": "an Engine closes at once",
+    "lora_dir": "an Engine's adapters are those of lora_paths",
+}
 
 
 class Engine:

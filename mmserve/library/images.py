@@ -57,7 +57,8 @@ def video_urls(video: object, field: str, settings: Settings) -> str | list[str]
 def _read(path: Path, field: str, most: int) -> bytes:
     try:
         with path.open("rb") as file:
-            return file.read(most)
+            # `read` sets aside all that it is asked for. A pipe has no size.
+            return file.read(min(most, os.fstat(file.fileno()).st_size or most))
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", None) or error
         raise InvalidRequest(field, f"cannot read {str(path)[:200]!r}: {reason}") from None
@@ -76,6 +77,7 @@ def _encode(image: PilImage, field: str, settings: Settings) -> bytes:
         if orientation:
             exif[ExifTags.Base.Orientation] = orientation
         copy.save(file, "TIFF" if copy.mode in _TIFF_MODES else "PNG", exif=exif, compress_level=1)
-    except (OSError, ValueError, SyntaxError) as error:
-        raise InvalidRequest(field, f"Pillow cannot give its pixels: {error}") from None
+    except Exception as error:  # codecs raise anything, and a closed file fails a bare assert
+        reason = str(error) or "its file may have been closed before it was loaded"
+        raise InvalidRequest(field, f"Pillow cannot give its pixels: {reason}") from None
     return file.getvalue()

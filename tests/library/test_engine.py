@@ -16,9 +16,12 @@ from PIL import Image
 
 from mmserve import Convicted, Engine, InvalidRequest, StartupError, Unavailable
 from mmserve.client import data_url
+from mmserve.library.images import image_url
+from mmserve.settings import Settings
 from tests import brake
 from tests.adapters.making import make_adapter
 from tests.api.traffic import NO_POISON, POISON, POISON_ID
+from tests.checkpoints import picture
 from tests.recovery.rig import wait_until
 from tests.tools.commands import HOUSE
 
@@ -61,6 +64,11 @@ def seen_in(engine, image):
     return answer.token_ids, pytest.approx(answer.logprobs, abs=1e-4)
 
 
+def closed_before_it_was_read():
+    with Image.open(HOUSE) as image:
+        return image
+
+
 def assert_same_picture(engine, first, second):
     answer = engine.chat("What?", images=first, **SHORT)
     assert (answer.token_ids, answer.logprobs) == seen_in(engine, second)
@@ -80,9 +88,9 @@ def test_every_form_of_an_image_gives_one_answer(engine):
 )
 def test_a_pil_image_is_seen_as_its_file_is(engine, mode, format):
     noise = np.random.default_rng(0).bytes(48 * 32 * 4)
-    picture, exif, file = Image.frombytes(mode, (48, 32), noise), Image.Exif(), io.BytesIO()
+    image, exif, file = Image.frombytes(mode, (48, 32), noise), Image.Exif(), io.BytesIO()
     exif[0x0112] = 6  # lying on its side
-    picture.save(file, format, exif=exif, **({"transparency": 3} if mode == "P" else {}))
+    image.save(file, format, exif=exif, **({"transparency": 3} if mode == "P" else {}))
     assert_same_picture(engine, Image.open(file), file.getvalue())
 
 
@@ -108,6 +116,37 @@ def test_every_way_of_asking_gives_one_answer(engine):
         assert "".join(engine.stream_generate("<image>A", **arguments)) == raw.text
 
     asyncio.run(as_in_a_notebook())
+
+
+def test_images_go_before_the_last_question(engine):
+    first, second, third = (picture(40, 40, seed) for seed in range(3))
+
+    def ask(last, **options):
+        roles, contents = ("user", "assistant", "user"), ([first, "What?"], "A cat", last)
+        turns = [{"role": r, "content": c} for r, c in zip(roles, contents, strict=True)]
+        return engine.chat(turns, **options, **SHORT).logprobs
+
+    given_apart = pytest.approx(ask(["And?", third], images=second), abs=1e-4)
+    assert ask([second, "And?", third]) == given_apart != ask([third, "And?", second])
+
+
+def test_detail_holds_for_every_image_that_states_none(engine, monkeypatch):
+    service, details = engine._host.service, []
+
+    def noting(drafts, lease, submit=service.submit):
+        details.extend(image.detail for image in drafts[0].images)
+        return submit(drafts, lease)
+
+    monkeypatch.setattr(service, "submit", noting)
+    url = data_url(HOUSE.read_bytes(), "a.png")
+    forms = url, {"url": url}, {"url": url, "detail": "high"}
+    content = [HOUSE, *({"type": "image_url", "image_url": form} for form in forms)]
+    engine.chat([{"role": "user", "content": content}], images=HOUSE, detail="low", **SHORT)
+    assert details == ["low"] * 4 + ["auto"]
+
+
+def test_a_file_takes_no_more_memory_than_its_size():
+    assert image_url(HOUSE, "image", Settings(max_body_bytes=2**60)).startswith("data:")
 
 
 def test_generate_continues_token_ids(engine):
@@ -162,6 +201,8 @@ def test_an_adapter_is_picked_by_name(engine):
         ("Hi", {"images": "no such file.png"}, "images[0]"),
         ("Hi", {"images": np.zeros((4, 4, 3))}, "images[0]"),
         ("Hi", {"images": Image.open(io.BytesIO(HOUSE.read_bytes()[:200]))}, "images[0]"),
+        ("Hi", {"images": closed_before_it_was_read()}, "images[0]"),
+        ([{"role": "user", "content": [7]}], {"images": HOUSE}, "messages[0].content[0]"),
         ("\ud800", {}, "messages"),
         (["Hi"], {}, "messages"),
         ([{"role": "user", "content": ["Hi", b""]}], {}, "messages[0].content[1]"),
@@ -175,7 +216,10 @@ def test_a_bad_argument_is_named(engine, prompt, options, field):
     assert (type(copy), copy.field, str(copy)) == (InvalidRequest, field, str(caught.value))
 
 
-@pytest.mark.parametrize("options", [{"port": 1}, {"devise": "cpu"}, {"context_length": 0}])
+@pytest.mark.parametrize(
+    "options",
+    [{"port": 1}, {"lora_dir": "."}, {"drain_timeout": 9}, {"devise": "cpu"}, {"tp_size": 0}],
+)
 def test_a_bad_option_is_named(options):
     with pytest.raises(StartupError, match=f"^{min(options)}"):
         Engine("unused", **options)
