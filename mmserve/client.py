@@ -84,11 +84,14 @@ def data_url(content: bytes, name: str) -> str:
     return f"data:{kind};base64,{pybase64.b64encode_as_string(content)}"
 
 
+def valid_unicode(text: str) -> str:
+    """A command line's undecodable bytes arrive as surrogates, which UTF-8 cannot carry."""
+    return text.encode(errors="replace").decode()
+
+
 def user_turn(images: Sequence[str], text: str, detail: str = "auto") -> dict[str, Any]:
-    # A command line's undecodable bytes arrive as surrogates, which UTF-8 cannot carry.
-    text = text.encode(errors="replace").decode()
     parts = [{"type": "image_url", "image_url": {"url": url, "detail": detail}} for url in images]
-    return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
+    return {"role": "user", "content": [*parts, {"type": "text", "text": valid_unicode(text)}]}
 
 
 def chat_body(model: str, messages: Sequence[dict[str, Any]], **fields: Any) -> bytes:

@@ -3,18 +3,12 @@
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 import msgspec
 
 from mmserve.batch.rows import MAX_ROW_BYTES, Done, Row, row_id
 from mmserve.client import data_url, user_turn
-from mmserve.errors import StartupError
-
-_SUFFIXES = (
-    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".apng", ".webp", ".avif", ".heic", ".heif"),
-    *(".hif", ".gif", ".tif", ".tiff", ".bmp"),
-)
 
 
 class Question(NamedTuple):
@@ -25,40 +19,25 @@ class Question(NamedTuple):
     adapter: str | None = None
 
 
-def list_folder(root: Path) -> tuple[list[str], list[str]]:
-    """The images at any depth, and what else is there. Hidden files are neither."""
-
-    def refuse(error: OSError) -> NoReturn:
-        raise StartupError(f"cannot list {error.filename}: {error.strerror}")
-
-    images: list[str] = []
-    others: list[str] = []
-    for parent, folders, files in os.walk(root, onerror=refuse):
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        at = Path(parent).relative_to(root)
-        others += [str(at / name) for name in folders if Path(parent, name).is_symlink()]
-        for name in files:
-            if not name.startswith("."):
-                (images if name.lower().endswith(_SUFFIXES) else others).append(str(at / name))
-    return sorted(images), sorted(others)
-
-
 class Folder:
     def __init__(self, root: Path, names: list[str], model: str, question: Question) -> None:
         self._root, self._names, self._model, self._question = root, names, model, question
         prompt, detail, max_tokens, temperature, adapter = question
         stated = (model, adapter or "", prompt, detail, str(max_tokens), repr(float(temperature)))
         self._job = [os.fsencode(text) for text in stated]
+        self._surveyed: dict[str, str] = {}
+        """By name, the id of each image that the output may hold. No other is read twice."""
 
     def survey(self, done: Done) -> tuple[int, set[str]]:
         answered = set(done.values())
-        ids = (self._read(name)[0].id for name in self._names if _custom_id(name) in answered)
-        return len(self._names), {id for id in ids if id in done}
+        names = (name for name in self._names if _custom_id(name) in answered)
+        self._surveyed = {name: self._read(name)[0].id for name in names}
+        return len(self._names), done.keys() & self._surveyed.values()
 
     def remaining(self, done: Done) -> Iterator[Row]:
-        answered, question = set(done.values()), self._question
+        question = self._question
         for name in self._names:
-            if _custom_id(name) not in answered:
+            if self._surveyed.get(name) not in done:
                 row, content = self._read(name)
                 turn = user_turn([data_url(content, name)], question.prompt, question.detail)
                 body = {

@@ -59,10 +59,11 @@ class Output:
         end, torn = self._read()
         torn_id = match[1].decode() if (match := _TORN_ID.match(torn)) else None
         self.total, ours = source.survey(self.done)
-        if stranger := next((id for id in self.done if id not in ours), None):
+        if strangers := [id for id in self.done if id not in ours]:
             raise self._refusal(
-                f"is a different job's: its row {self.done[stranger]!r} was made from another "
-                "input, prompt, option or model"
+                f"may be a different job's: {len(strangers)} of its {len(self.done)} rows, such as "
+                f"{self._name(strangers[0])}, came from another input, prompt, option or model",
+                or_else=", or delete their lines" if ours else "",
             )
         # With no whole line to go by, the torn one has to show whose it is.
         if torn_id and not self.done and all(row.id != torn_id for row in source.remaining({})):
@@ -109,8 +110,12 @@ class Output:
         if self._file.read(1) not in (b"", b"\n"):
             self._file.write(b"\n")
 
-    def _refusal(self, reason: str) -> StartupError:
-        return StartupError(f"{self._path} {reason}; it is untouched, so name another --output")
+    def _name(self, id: str) -> str:
+        return id if self.done[id] is None else repr(self.done[id])
+
+    def _refusal(self, reason: str, or_else: str = "") -> StartupError:
+        advice = f"name another --output{or_else}"
+        return StartupError(f"{self._path} {reason}; it is untouched, so {advice}")
 
 
 @contextmanager

@@ -11,10 +11,8 @@ from PIL import Image
 
 from mmserve.client import data_url
 from mmserve.errors import StartupError
+from mmserve.image_folder import list_folder
 
-_SUFFIXES = {
-    *(".jpg", ".jpeg", ".png", ".webp", ".avif", ".heic", ".heif", ".gif", ".tif", ".tiff", ".bmp")
-}
 _GRAIN_TILE = 256
 
 
@@ -51,9 +49,9 @@ class FolderImages:
     def __init__(self, folder: Path) -> None:
         if not folder.is_dir():
             raise StartupError(f"--images: {folder} is not a folder")
-        files = sorted(file for file in folder.rglob("*") if _is_image(file))
-        if not files:
-            raise StartupError(f"--images: {folder} holds no {', '.join(sorted(_SUFFIXES))} file")
+        names, _ = list_folder(folder)
+        if not (files := [folder / name for name in names if (folder / name).is_file()]):
+            raise StartupError(f"--images: {folder} holds no images")
         self._files, self._unused, self._lock = cycle(files), len(files), Lock()
 
     @property
@@ -68,11 +66,6 @@ class FolderImages:
             return data_url(file.read_bytes(), file.name)
         except OSError as error:
             raise StartupError(f"cannot read the image {file}: {error.strerror}") from error
-
-
-def _is_image(file: Path) -> bool:
-    # A Mac leaves a hidden ._name.jpg beside each file that it copies.
-    return file.suffix.lower() in _SUFFIXES and not file.name.startswith(".") and file.is_file()
 
 
 def _noise(width: int, height: int) -> Image.Image:

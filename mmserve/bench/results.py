@@ -52,6 +52,19 @@ class Result(msgspec.Struct, kw_only=True):
     """The share of one core that sending and reading took."""
 
 
+class Record(msgspec.Struct, kw_only=True):
+    """The file of `--json`. Users store these: docs/cli.md is the contract."""
+
+    version: str
+    url: str
+    model: str
+    images: str | None
+    prompt: str
+    detail: str
+    allow_eos: bool
+    results: list[Result]
+
+
 def summarise(
     workload: Workload, traces: Sequence[Trace], seconds: float, cpu: float, repeated_images: int
 ) -> Result:

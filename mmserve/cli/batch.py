@@ -11,7 +11,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-from mmserve.batch.folder import Folder, Question, list_folder
+from mmserve.batch.folder import Folder, Question
 from mmserve.batch.output import Output, Result, open_output
 from mmserve.batch.request_file import RequestFile
 from mmserve.batch.rows import Source
@@ -20,6 +20,7 @@ from mmserve.cli.connection import add_server_choice, own_server, running_server
 from mmserve.cli.flags import count, read_settings, temperature
 from mmserve.client import CallFailed, Client
 from mmserve.errors import StartupError
+from mmserve.image_folder import list_folder
 from mmserve.sockets import allow_many_connections
 
 _LONGEST_ANSWER_SECONDS = 3600  # nothing arrives until an answer is whole
@@ -51,7 +52,10 @@ def run(arguments: argparse.Namespace) -> None:
                 url = stack.enter_context(own_server(arguments))
                 asyncio.run(_model_at(url, arguments))
             _send(source, output, url, arguments)
-    print(f"mmserve: {_tally(output, arguments.output)}", file=sys.stderr)
+    tally = _tally(output, arguments.output)
+    if output.written < output.total:
+        sys.exit(f"mmserve: {arguments.input} changed while it was read. {tally}")
+    print(f"mmserve: {tally}", file=sys.stderr)
 
 
 def _read_input(arguments: argparse.Namespace) -> Callable[[str], Source]:

@@ -1,7 +1,6 @@
 """Time any OpenAI-compatible server on questions about images."""
 
 import argparse
-import os
 import sys
 from functools import partial
 from pathlib import Path
@@ -15,13 +14,14 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from mmserve import __version__
 from mmserve.bench.images import DrawnImages, FolderImages
 from mmserve.bench.report import print_report
-from mmserve.bench.results import Result
+from mmserve.bench.results import Record, Result
 from mmserve.bench.runs import Bench
 from mmserve.bench.workloads import WORKLOADS, Workload
 from mmserve.cli.connection import add_url, default_url
 from mmserve.cli.extras import require
 from mmserve.cli.flags import count, reader
-from mmserve.client import Client
+from mmserve.cli.output_files import writable_file, write_json
+from mmserve.client import Client, valid_unicode
 from mmserve.errors import StartupError
 from mmserve.sockets import allow_many_connections
 
@@ -55,8 +55,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="seconds of silence after which a request has failed (default: 600)",
     )
-    add("--json", type=_output, metavar="FILE", help="write every figure here")
-    add("--plot", type=_output, metavar="FILE", help="draw latency against throughput here")
+    add("--json", type=writable_file, metavar="FILE", help="write every figure here")
+    add("--plot", type=writable_file, metavar="FILE", help="draw latency against throughput here")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -106,14 +106,22 @@ def _runs(arguments: argparse.Namespace) -> list[Workload]:
 
 
 def _publish(url: str, model: str, results: list[Result], arguments: argparse.Namespace) -> None:
+    record = Record(
+        version=__version__,
+        url=url,
+        model=model,
+        images=arguments.images and valid_unicode(str(arguments.images)),
+        prompt=valid_unicode(arguments.prompt),
+        detail=arguments.detail,
+        allow_eos=arguments.allow_eos,
+        results=results,
+    )
     title = f"{model} at {url}"
-    print_report(title, results)
-    if arguments.json:
-        options = {name: getattr(arguments, name) for name in ("prompt", "detail", "allow_eos")}
-        images = arguments.images and str(arguments.images)
-        record = {"version": __version__, "url": url, "model": model, "images": images, **options}
-        content = msgspec.json.encode(record | {"results": results})
-        arguments.json.write_bytes(msgspec.json.format(content) + b"\n")
+    try:
+        print_report(title, results)
+    finally:  # Ctrl-C also ends the other end of a pipe
+        if arguments.json:
+            write_json(arguments.json, record)
     if arguments.plot:
         from mmserve.bench.plot import save_plot
 
@@ -137,12 +145,3 @@ def _workload(name: str) -> Workload:
     if name not in WORKLOADS:
         raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(WORKLOADS)}")
     return WORKLOADS[name]
-
-
-def _output(name: str) -> Path:
-    """Checked now, since a long run would be lost."""
-    file = Path(name)
-    is_writable = os.access(file if file.exists() else file.parent, os.W_OK)
-    if file.is_dir() or not file.parent.is_dir() or not is_writable:
-        raise argparse.ArgumentTypeError(f"cannot write to {name}")
-    return file

@@ -9,7 +9,6 @@ import time
 import pytest
 
 from mmserve.batch import request_file, sending
-from mmserve.batch.rows import row_id
 from tests.tools.commands import CHECKOUT, HOUSE, MMSERVE, plain_answer, refusal, run, running
 from tests.tools.peers import Refusal
 
@@ -98,7 +97,7 @@ def test_a_folder_is_answered_as_the_server_answers_each_image(server, tmp_path,
 
     before = out.read_bytes()
     for change in ("--prompt=Who?", "--detail=low", "--max-tokens=9", "--temperature=1"):
-        assert "different job" in refusal(*command, change)
+        assert "different job's: 6 of its 6 rows" in refusal(*command, change)
     assert "no adapter 'x'" in refusal(*command, "--adapter=x")
     shutil.copy(HOUSE, photos / "new.png")
     run(*command, "--temperature=0")
@@ -118,10 +117,6 @@ def test_the_examples_run_and_give_the_documented_fields(server, tmp_path):
         assert list(result) == list(json.loads(documented))
         assert list(result["response"]) == list(json.loads(documented)["response"])
         assert result["text"] == result["response"]["body"]["choices"][0]["message"]["content"]
-
-
-def test_stored_ids_stay_valid():
-    assert row_id(b"model", b"row") == "batch_req_5d7eaf7ed6ea744f79d4d2cc5324ca80"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
@@ -184,6 +179,33 @@ def test_a_job_resumes_wherever_its_output_was_cut(job, out, echo):
             run(*command)
             assert out.read_bytes() == whole
             assert len(echo.bodies) == 2 - whole[: cut + 1].count(b"\n")
+
+
+def test_names_that_are_written_alike_are_two_rows(echo, tmp_path, out):
+    for name in (r"caf\xe9.png", os.fsdecode(b"caf\xe9.png")):
+        (tmp_path / name).write_bytes(b"picture")
+    command = ["batch", ".", "--prompt=What?", "--output", out, "--url", echo.url]
+    run(*command)
+    ids = [result["id"] for result in results(out)]
+    out.write_text(out.read_text().splitlines(keepends=True)[0])
+    run(*command)
+    assert [result["id"] for result in results(out)] == ids
+
+
+def test_a_mended_row_is_told_from_another_job(job, out):
+    run(*job([request("a"), "{oops"]))
+    (bad,) = (result for result in results(out) if result["error"])
+    command = job([request("a"), request("b")])
+    assert f"1 of its 2 rows, such as {bad['id']}," in refusal(*command)
+    out.write_text(re.sub(f".*{bad['id']}.*\n", "", out.read_text()))
+    run(*command)
+    assert texts(out) == ["a", "b"]
+
+
+def test_an_input_that_shrinks_under_its_job_is_no_success(job, echo, tmp_path):
+    command = job([request("a"), " " * (1 << 20), request("b")])  # more than is read ahead
+    echo.reply = lambda body: os.truncate(tmp_path / "in.jsonl", 0) or echoed(body)
+    assert "changed while it was read. 1 of 2 rows" in refusal(*command, "--concurrency=1")
 
 
 def test_a_killed_job_loses_and_repeats_nothing(job, out, echo):

@@ -2,14 +2,17 @@ import base64
 import io
 import itertools
 import json
+import os
 import shutil
 import sys
 import threading
 import time
+from contextlib import redirect_stdout
 
 import pytest
 from PIL import Image
 
+from mmserve import __version__
 from mmserve.bench.results import Trace, summarise
 from mmserve.bench.workloads import WORKLOADS
 from mmserve.client import Usage
@@ -104,6 +107,33 @@ def test_a_sweep_that_breaks_off_keeps_its_results(peer, record):
     assert [result["succeeded"] for result in results(record)] == [2]
 
 
+def test_the_file_is_written_though_nobody_reads_the_table(peer, record):
+    reading, writing = os.pipe()
+    os.close(reading)
+    with os.fdopen(writing, "w") as pipe, redirect_stdout(pipe), pytest.raises(SystemExit):
+        run("bench", "--url", peer.url, "--requests=1", "--json", record)
+    assert results(record)[0]["succeeded"] == 1
+
+
+def test_the_file_keeps_the_fields_of_the_first_release(peer, record, tmp_path):
+    cafe = os.fsdecode(b"caf\xe9")  # which JSON cannot hold
+    shutil.copytree(HOUSE.parent, tmp_path / cafe)
+    options = ["--requests=1", "--images", tmp_path / cafe, "--prompt", cafe]
+    run("bench", "--url", peer.url, *options, "--json", record)
+    written = json.loads(record.read_text())
+    stated = {"version": __version__, "url": peer.url, "model": "theirs", "prompt": "caf?"}
+    stated |= {"images": f"{tmp_path}/caf?", "detail": "auto", "allow_eos": False}
+    assert {name: written[name] for name in stated} == stated
+    (result,) = written["results"]
+    assert result.keys() >= {
+        *("workload", "clients", "succeeded", "failed", "failures", "seconds", "client_cpu"),
+        *("requests_per_second", "output_tokens_per_second", "repeated_images"),
+        *("max_output_tokens", "mean_output_tokens", "mean_prompt_tokens"),
+    }
+    for name in ("first_token_ms", "per_token_ms", "gap_ms", "latency_ms"):
+        assert result[name].keys() >= {"p50", "p90", "p99", "max"}
+
+
 def test_an_early_empty_event_is_not_the_first_token(peer, record):
     def reply(_):
         yield event({"choices": [{"delta": {"role": "assistant", "content": ""}}]})
@@ -155,7 +185,9 @@ def test_the_users_folder_key_and_options(peer, record, tmp_path, capsys):
     (folder := tmp_path / "mine" / "été").mkdir(parents=True)
     shutil.copy(HOUSE, folder / "A.PNG")
     shutil.copy(HOUSE.with_name("shapes.png"), folder.parent / "b.png")
-    for clutter in ("notes.txt", "._A.PNG"):
+    (folder / ".thumbnails").mkdir()
+    os.mkfifo(folder / "pipe.png")
+    for clutter in ("notes.txt", "._A.PNG", ".thumbnails/A.png"):
         (folder / clutter).write_text("no image")
     peer.key = "sesame"
     options = ["--model=other", "--prompt=Count.", "--detail=low", "--allow-eos", "--requests=3"]

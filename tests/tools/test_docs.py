@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from mmserve.bench.results import Result
+from mmserve.bench.results import Record, Result
 from mmserve.bench.workloads import WORKLOADS
 from mmserve.cli import build_parser
 from mmserve.settings import Settings
@@ -44,4 +44,5 @@ def test_no_flag_is_made_up():
 def test_the_workloads_and_figures_are_described():
     for name, clients, tokens, (width, height), questions in WORKLOADS.values():
         assert f"| `{name}` | {clients} | {width}x{height} | {questions} | {tokens} |" in PAGE
-    assert all(f"`{field}`" in section("bench") for field in Result.__struct_fields__)
+    fields = Record.__struct_fields__ + Result.__struct_fields__
+    assert all(f"`{field}`" in section("bench") for field in fields)
