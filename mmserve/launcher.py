@@ -6,6 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from threading import Thread
 from typing import IO, NamedTuple
 
 from mmserve.errors import StartupError
@@ -39,9 +40,12 @@ def launch(
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, env=env, text=True
     ) as process:
+        assert process.stdout
         try:
-            for line in process.stdout or ():
+            for line in process.stdout:
                 if line.startswith(READY):
+                    rest = os.dup(process.stdout.fileno())
+                    Thread(target=_discard, args=[rest], daemon=True).start()
                     yield Launched(line.removeprefix(READY).strip(), process)
                     return
             raise StartupError(f"the server ended with status {process.wait()} before it was ready")
@@ -50,3 +54,10 @@ def launch(
             process.send_signal(signal.SIGTERM)
             process.send_signal(signal.SIGINT)
             process.wait()
+
+
+def _discard(pipe: int) -> None:
+    """Workers inherit the pipe, and would hang once a library's debug output had filled it."""
+    while os.read(pipe, 1 << 16):
+        pass
+    os.close(pipe)

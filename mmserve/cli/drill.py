@@ -10,7 +10,8 @@ import msgspec
 from rich.console import Console
 from rich.table import Table
 
-from mmserve.cli.flags import add_settings, read_settings, repeat_flags
+from mmserve.cli.flags import add_settings, count, read_settings, repeat_flags
+from mmserve.cli.output_files import writable_file, write_json
 from mmserve.drills.drill import Result, run_drill
 from mmserve.drills.scenarios import NAMES, Scenario, scenarios
 from mmserve.launcher import launch
@@ -22,14 +23,16 @@ _GPU_STREAMS, _CPU_STREAMS = 64, 4
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--streams",
-        type=int,
+        type=count,
         metavar="N",
         help=f"innocent streams (default: {_GPU_STREAMS} on a GPU, {_CPU_STREAMS} on a CPU)",
     )
     parser.add_argument(
-        "--faults", nargs="+", choices=NAMES, default=NAMES, help="the faults to run (default: all)"
+        "--faults", nargs="+", choices=NAMES, help="the faults to run (default: all that can)"
     )
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    parser.add_argument(
+        "--json", type=writable_file, metavar="FILE", help="also write the results here"
+    )
     add_settings(parser.add_argument_group("the server"), skip=("host", "port", "inject_fault"))
 
 
@@ -37,16 +40,17 @@ def run(arguments: argparse.Namespace) -> None:
     streams, settings = arguments.streams, read_settings(arguments)
     if streams is None:
         streams = _GPU_STREAMS if _uses_a_gpu(settings.device) else _CPU_STREAMS
-    if streams < 1:
-        sys.exit("mmserve: --streams must be at least 1")
     possible = scenarios(streams, settings.dp_size, settings.tp_size)
-    chosen = [scenario for scenario in possible if scenario.name in arguments.faults]
+    chosen = [scenario for scenario in possible if scenario.name in (arguments.faults or NAMES)]
     flags = [f"--watchdog-timeout={_WATCHDOG_SECONDS}", *repeat_flags(arguments)]
     flags += [f"--inject-fault={scenario.injection}" for scenario in chosen if scenario.injection]
     with launch(flags) as server:
         results, breakdown = asyncio.run(_collect(server.url, chosen, streams, arguments.json))
     Console().print(_table(results, streams))
     problems = [f"{result.fault}: {problem}" for result in results for problem in result.problems]
+    if arguments.faults and not breakdown:
+        ran = {result.fault for result in results}
+        problems += [f"{s.name}: not run; it needs {s.needs}" for s in chosen if s.name not in ran]
     if problems or breakdown:
         sys.exit("\n".join(["mmserve: the drill failed", *problems, *breakdown]))
 
@@ -69,14 +73,10 @@ async def _collect(
             results.append(result)
             print(f"drill: {msgspec.json.encode(result).decode()}", file=sys.stderr)
             if file:
-                await asyncio.to_thread(file.write_bytes, _as_json(results))
+                await asyncio.to_thread(write_json, file, results)
     except (httpx.HTTPError, TimeoutError) as error:
         return results, [f"the server did not recover: {error!r}"]
     return results, []
-
-
-def _as_json(results: list[Result]) -> bytes:
-    return msgspec.json.format(msgspec.json.encode(results)) + b"\n"
 
 
 def _table(results: list[Result], streams: int) -> Table:

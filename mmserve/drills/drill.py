@@ -11,7 +11,7 @@ from typing import Any
 import httpx
 from msgspec import Struct
 
-from mmserve.drills.scenarios import Scenario
+from mmserve.drills.scenarios import IMAGES, KEEPER, REPLICAS, Scenario
 from mmserve.drills.traffic import (
     CHAT,
     PHOTO_SIZE,
@@ -51,11 +51,8 @@ async def run_drill(url: str, scenarios: list[Scenario], streams: int) -> AsyncI
         images = [photo(PHOTO_SIZE, seed) if has_tower else None for seed in range(streams)]
         for scenario in scenarios:
             info = await _wait_for(http, _is_idle)
-            if scenario.needs_images and not has_tower:
-                continue
-            if scenario.victims and not any(info[role] for role in scenario.victims):
-                continue
-            if scenario.needs_replicas and info["dp_size"] == 1:
+            has = {IMAGES: has_tower, KEEPER: info["keeper_pids"], REPLICAS: info["dp_size"] > 1}
+            if scenario.needs and not has[scenario.needs]:
                 continue
             if scenario.restarts and info["keeper_pids"]:
                 await _wait_for(http, lambda info: _all_have(info, "standby_pids"))
@@ -82,7 +79,7 @@ async def _play(http: httpx.AsyncClient, scenario: Scenario, bystanders: list[By
         problems.append(f"{restarts} worker restart(s), not {scenario.restarts}")
     if status == 200 and not restarts and after["step_retries"] == before["step_retries"]:
         problems.append("the fault was never set off")
-    if scenario.needs_replicas and after["moved_requests"] == before["moved_requests"]:
+    if scenario.needs == REPLICAS and after["moved_requests"] == before["moved_requests"]:
         problems.append("no request went on in another replica")
     pauses = [bystander.longest_pause(struck_at) for bystander in bystanders]
     return Result(

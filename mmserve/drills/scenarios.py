@@ -8,6 +8,7 @@ NAMES = (
     *("raise", "oom", "nan", "tower", "decoder", "batch"),
     *("kill", "assert", "exit", "hang", "keeper", "replica"),
 )
+IMAGES, KEEPER, REPLICAS = "a model that takes images", "a standby", "--dp-size"
 _FIRST_POISON = 204  # in common vocabularies, the ids from here are bytes that no template holds
 _TOWER_WIDTH, _DECODER_WIDTH = 333, 334
 _CROWD, _MOST_CHOICES = 8, 128
@@ -24,8 +25,8 @@ class Scenario(NamedTuple):
     """The fields of /server_info that name the processes to kill, in the busiest replica."""
     restarts: int = 0
     may_restart_more: bool = False
-    needs_images: bool = False
-    needs_replicas: bool = False
+    needs: str | None = None
+    """What a server may lack: IMAGES, KEEPER or REPLICAS."""
 
 
 def scenarios(streams: int, replicas: int, ranks: int) -> list[Scenario]:
@@ -47,8 +48,8 @@ def scenarios(streams: int, replicas: int, ranks: int) -> list[Scenario]:
         _poison_token("assert", _FIRST_POISON + 3, restarts=2),
         _poison_token("exit", _FIRST_POISON + 4, restarts=2),
         _poison_token("hang", _FIRST_POISON + 5, restarts=2),
-        Scenario("keeper", victims=("keeper_pids",), restarts=1),
-        Scenario("replica", victims=everyone, restarts=1, needs_replicas=True),
+        Scenario("keeper", victims=("keeper_pids",), restarts=1, needs=KEEPER),
+        Scenario("replica", victims=everyone, restarts=1, needs=REPLICAS),
     ]
 
 
@@ -59,4 +60,4 @@ def _poison_token(kind: str, token: int, restarts: int = 0) -> Scenario:
 
 def _poison_image(place: str, kind: str, width: int, status: int) -> Scenario:
     request = question(image=photo((width, width), seed=width), max_tokens=8)
-    return Scenario(place, f"{kind}:{place}:{width}", request, status, needs_images=True)
+    return Scenario(place, f"{kind}:{place}:{width}", request, status, needs=IMAGES)

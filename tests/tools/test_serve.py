@@ -12,7 +12,7 @@ import pytest
 
 from mmserve.cli import build_parser
 from mmserve.cli.flags import read_settings, repeat_flags
-from mmserve.launcher import READY
+from mmserve.launcher import READY, launch
 from tests.tools.commands import MMSERVE, run, running, survivors
 
 TEMPLATE = """{% for message in messages %}{% for part in message.content %}
@@ -107,6 +107,8 @@ def test_no_such_model(tmp_path):
         ("bench sprint", "'sprint' is not one of single, caption"),
         ("bench --clients 0", "--clients: '0': expected a whole number >= 1"),
         ("bench --json /no/such/folder/a.json", "cannot write to"),
+        ("drill --json /no/such/folder/a.json", "cannot write to"),
+        ("drill --streams 0", "--streams: '0': expected a whole number >= 1"),
         ("sevre", "invalid choice: 'sevre'"),
     ],
 )
@@ -136,6 +138,18 @@ def test_flags_reach_a_commands_own_server_unchanged():
     given = build_parser().parse_args(["demo", "--port=1", *flags])
     repeated = build_parser().parse_args(["serve", *repeat_flags(given)])
     assert read_settings(repeated) == read_settings(build_parser().parse_args(["serve", *flags]))
+
+
+@pytest.mark.timeout(60)
+def test_a_commands_own_server_may_print_without_end(tmp_path, monkeypatch):
+    """As NCCL does with NCCL_DEBUG, in each new worker."""
+    (chatty := tmp_path / "chatty").write_text(
+        f"#!/bin/sh\necho '{READY}here'\nhead --bytes 1M /dev/zero"
+    )
+    chatty.chmod(0o700)
+    monkeypatch.setattr(sys, "executable", str(chatty))
+    with launch([]) as server:
+        assert (server.url, server.process.wait()) == ("here", 0)
 
 
 def test_a_commands_own_server_does_not_outlive_a_killed_command(checkpoint):
