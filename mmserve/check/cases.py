@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from PIL import Image, ImageOps
+from PIL import Image
 
 from mmserve.client import data_url
+from mmserve.demo import SAMPLES
 from mmserve.errors import StartupError
-
-_SAMPLES = Path(__file__).parents[1] / "demo" / "samples"
+from mmserve.settings import Settings
+from mmserve_vision.decode import BadImage, decode
 
 
 class Case(NamedTuple):
@@ -31,7 +32,7 @@ TEXT_CASE = Case("text alone", "Why is the sky blue? Answer in one sentence.")
 
 def picture_cases(paths: Sequence[Path]) -> list[Case]:
     """Each picture alone, and the first two together, which some families treat otherwise."""
-    paths = paths or sorted(_SAMPLES.glob("*.png"))
+    paths = paths or sorted(SAMPLES.glob("*.png"))
     cases = [Case(path.name, "Describe this picture.", (_read(path),)) for path in paths]
     if len(cases) > 1:
         first, second = cases[:2]
@@ -42,9 +43,8 @@ def picture_cases(paths: Sequence[Path]) -> list[Case]:
 
 def _read(path: Path) -> Image.Image:
     try:
-        with Image.open(path) as file:
-            image = ImageOps.exif_transpose(file).convert("RGB")
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        image = decode(path.read_bytes(), Settings().max_image_pixels)
+    except (OSError, BadImage) as error:
         raise StartupError(f"cannot read {path}: {error}") from None
     image.info.clear()
     return image

@@ -42,8 +42,10 @@ class Backend:
                     turn.seen = list(zip(pictures, regions, strict=False))
                 await _stream(client, messages, options, turn)
         except CallFailed as error:
-            names = [[picture.file.name for picture in each.pictures] for each in turns]
-            turn.failure = error.naming(*(message for own in names for message in (own, [])))
+            names: list[list[str]] = []
+            for each in turns:  # a question, and an answer without pictures
+                names += [[picture.file.name for picture in each.pictures], []]
+            turn.failure = error.naming(*names)
         except asyncio.CancelledError:
             turn.facts = ["stopped"]
             raise

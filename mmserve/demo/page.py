@@ -25,7 +25,7 @@ _EXAMPLES = [
         ("How do these two differ?", "house.png", "shapes.png"),
     ]
 ]
-_UPLOAD_SECONDS = 3600  # people's pictures are deleted this long, or up to twice, after they came
+_UPLOAD_SECONDS = 3600  # this often, the uploads that are older than this are deleted
 _FRAME_SECONDS = 0.05  # a GPU draws tokens faster than a browser can draw the page
 _ATTACH_PHOTO = """(photo, box) => [
     null, photo ? {...box, files: [...box.files, {...photo, mime_type: "image/png"}]} : box

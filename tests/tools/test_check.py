@@ -3,8 +3,10 @@ import shutil
 from contextlib import contextmanager
 
 import pytest
+from PIL import Image
 
 from mmserve.check import agreement
+from mmserve.check.cases import picture_cases
 from mmserve.check.oracle import Oracle
 from tests.checkpoints import VISION_MODELS, picture, spelt
 from tests.checkpoints.original import as_original
@@ -60,6 +62,12 @@ def test_the_original_format_needs_its_conversion_and_a_difference_shows(checkpo
     flags = [f"--tokenizer-path={tokenizer}", f"--reference={checkpoint('llava')}", "--device=cpu"]
     complaint = refusal("check", model, *flags, "--images", *files)
     assert "disagrees in float32 on wide.jpg, square.png + wide.jpg;" in complaint
+
+
+def test_a_picture_is_read_as_the_server_reads_it(tmp_path):
+    Image.new("RGBA", (2, 2)).save(clear := tmp_path / "clear.png")
+    (case,) = picture_cases([clear])
+    assert case.images[0].getpixel((0, 0)) == (255, 255, 255)
 
 
 def test_what_cannot_be_checked_is_named(checkpoint, tmp_path):
