@@ -38,6 +38,8 @@ class Sequence:
         """What it holds, by the image's index."""
         self.positions: Any = None
         """The runner's, for a model whose positions are not a count of tokens."""
+        self.packed_biases: dict[bool, bytes] = {}
+        """The runner's, by whether stop tokens are barred."""
         self.has_grammar = request.has_grammar
         self.mask: Mask | None = None
         self.history_is_set = False

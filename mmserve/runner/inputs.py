@@ -174,9 +174,8 @@ class Inputs:
     def _add_sampling(self, draft: _Draft, chunk: Chunk) -> None:
         sequence, sampling = chunk.sequence, chunk.sequence.sampling
         output_index = chunk.end - sequence.prompt_length if chunk.draws else -1
-        biases = sampling.logit_bias
-        if 0 <= output_index < sampling.min_new_tokens:
-            biases = biases | dict.fromkeys(sampling.stop_token_ids, float("-inf"))
+        bars_stops = 0 <= output_index < sampling.min_new_tokens
+        biases = _packed_biases(sequence, bars_stops) if bars_stops or sampling.logit_bias else b""
         mask_start = NO_MASK
         if sequence.mask and chunk.draws:
             mask_start = len(draft.heap)
@@ -194,12 +193,12 @@ class Inputs:
                 frequency_penalty=sampling.frequency_penalty,
                 presence_penalty=sampling.presence_penalty,
                 bias_start=len(draft.heap),
-                bias_count=len(biases),
+                bias_count=len(biases) // _BIAS.size,
                 mask_start=mask_start,
             )
         )
         if biases:
-            draft.heap.frombytes(b"".join(map(_BIAS.pack, biases, biases.values())))
+            draft.heap.frombytes(biases)
 
     def _send(self, draft: _Draft, tokens: int) -> None:
         self._turn ^= 1
@@ -224,6 +223,16 @@ class Inputs:
         self._buffer[:used].copy_(self._hosts[self._turn][:used], non_blocking=True)
         if self._copied:
             self._copied[self._turn].record()
+
+
+def _packed_biases(sequence: Sequence, bars_stops: bool) -> bytes:
+    """Packed once: doing it in each step would let one call slow everyone's tokens."""
+    if bars_stops not in sequence.packed_biases:
+        biases = sequence.sampling.logit_bias
+        if bars_stops:
+            biases = biases | dict.fromkeys(sequence.sampling.stop_token_ids, float("-inf"))
+        sequence.packed_biases[bars_stops] = b"".join(map(_BIAS.pack, biases, biases.values()))
+    return sequence.packed_biases[bars_stops]
 
 
 def _write(section: np.ndarray, content: Any, padding: int | None = None) -> None:

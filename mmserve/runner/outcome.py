@@ -1,5 +1,6 @@
 """A launched step's results, on their way to the host."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -20,9 +21,13 @@ class _Best(NamedTuple):
         values, ids = logprobs.topk(min(count, logprobs.shape[1]))
         return cls(to_host(ids), to_host(values))
 
-    def row(self, index: int, count: int) -> TopLogprobs | None:
-        pairs = zip(self.ids[index].tolist(), self.logprobs[index].tolist(), strict=True)
-        return list(pairs)[:count] or None
+    def rows(self, counts: Iterable[int]) -> list[TopLogprobs | None]:
+        """Through NumPy, where a row costs a tenth of what indexing a tensor does."""
+        ids, logprobs = self.ids.numpy(), self.logprobs.numpy()
+        return [
+            list(zip(ids[at, :n].tolist(), logprobs[at, :n].tolist(), strict=True)) if n else None
+            for at, n in enumerate(counts)
+        ]
 
 
 class PendingOutcome:
@@ -62,15 +67,10 @@ class PendingOutcome:
         drawn = self._drawn.numpy()
         outcome = Outcome(drawn[:, 0].tolist(), drawn[:, 1].view("float32").tolist(), {}, {})
         for sequences, best in self._alternatives:
-            for index, sequence in enumerate(sequences):
-                if top := best.row(index, sequence.request.top_logprobs):
-                    outcome.top[sequence.id] = top
+            tops = best.rows(sequence.request.top_logprobs for sequence in sequences)
+            outcome.top.update((s.id, top) for s, top in zip(sequences, tops, strict=True) if top)
         for sequence, positions, chosen, best in self._scores:
-            count = sequence.request.top_logprobs
-            outcome.scores.setdefault(sequence.id, []).extend(
-                Score(sequence.id, position, logprob, best.row(index, count))
-                for index, (position, logprob) in enumerate(
-                    zip(positions, chosen.tolist(), strict=True)
-                )
-            )
+            tops = best.rows([sequence.request.top_logprobs] * len(positions))
+            rows = zip(positions, chosen.tolist(), tops, strict=True)
+            outcome.scores.setdefault(sequence.id, []).extend(Score(sequence.id, *r) for r in rows)
         return outcome
