@@ -21,6 +21,7 @@ from mmserve_vision.families.settings import Json
 from mmserve_vision.families.whole import WholeFamily
 
 _DECODER_TYPES = ("llama", "mistral", "qwen2", "qwen3", "gemma3_text")
+_MODEL_TYPES = (*families.MODEL_TYPES, *_DECODER_TYPES)
 _THREE_AXIS_TYPES = {  # the decoder that each is, apart from its positions
     "qwen2_vl_text": "qwen2",
     "qwen2_5_vl_text": "qwen2",
@@ -77,8 +78,9 @@ def _read_settings(name: str, saved: Json, folder: Path) -> tuple[Any, families.
         converted, preprocessor = original_llava.convert_settings(saved, folder)
         config = _read_config(name, lambda: AutoConfig.for_model(**converted))
         return config, _read_family(config, preprocessor, {})
-    _require(saved.get("model_type"), (*families.MODEL_TYPES, *_DECODER_TYPES), "the architecture")
+    _require(saved.get("model_type"), _MODEL_TYPES, "the architecture")
     config = _read_config(name, lambda: AutoConfig.from_pretrained(folder, trust_remote_code=False))
+    _require(config.model_type, _MODEL_TYPES, "the architecture")  # which transformers may rename
     return config, None if config.model_type in _DECODER_TYPES else _read_vision(config, folder)
 
 
@@ -123,6 +125,8 @@ def _bound_pixels(vision: families.Family | None, settings: Settings) -> familie
 def _read_decoder(text: Any, tied: bool) -> DecoderSpec:
     kind = _THREE_AXIS_TYPES.get(text.model_type, text.model_type)
     _require(kind, _DECODER_TYPES, "the language model")
+    if not getattr(text, "is_causal", True):
+        raise StartupError("is_causal = False is not supported")
     is_gemma = kind == "gemma3_text"
     activation = "hidden_activation" if is_gemma else "hidden_act"
     _require(getattr(text, activation), _ACTIVATIONS, activation)

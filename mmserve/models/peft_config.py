@@ -51,7 +51,7 @@ def read_lora_config(folder: Path) -> LoraConfig:
     try:
         config = msgspec.convert(saved, LoraConfig)
         for pattern in (*config.rank_pattern, *config.alpha_pattern):
-            re.compile(pattern)
+            _compile(pattern)
     except (msgspec.ValidationError, re.error) as error:
         raise StartupError(f"{CONFIG_FILE} has a value that is not supported: {error}") from None
     for name in sorted(saved.keys() - _HARMLESS - set(LoraConfig.__struct_fields__)):
@@ -62,5 +62,9 @@ def read_lora_config(folder: Path) -> LoraConfig:
 
 def _match(patterns: dict[str, T], module: str, default: T) -> T:
     """As in PEFT: the first regular expression that matches the last parts of the module's name."""
-    matches = (v for pattern, v in patterns.items() if re.match(rf"(.*\.)?({pattern})$", module))
+    matches = (v for pattern, v in patterns.items() if _compile(pattern).match(module))
     return next(matches, default)
+
+
+def _compile(pattern: str) -> re.Pattern[str]:
+    return re.compile(rf"(.*\.)?({pattern})$")

@@ -46,9 +46,12 @@ def _from_files(
     tied_head = None
     for saved_name, tensor in tensors:
         name = model.canonical_name(saved_name)
-        if name in views:
-            missing.discard(name)
+        if name in missing:
+            missing.remove(name)
             yield _copy(saved_name, model.decoder.own_part(name, tensor), views[name])
+        elif name in views:
+            if not torch.equal(model.decoder.own_part(name, tensor).to(views[name]), views[name]):
+                raise StartupError(f"the checkpoint has two tensors for {name}, and they differ")
         elif (filled := parts.take(name, tensor)) is not None:
             yield filled
         elif saved_name.endswith("lm_head.weight"):

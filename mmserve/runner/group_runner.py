@@ -58,6 +58,5 @@ class GroupRunner(ModelRunner):
         drawn.copy_(both[: len(drawn)])
         self._last_tokens.copy_(both[len(drawn) :])
         super()._finish(outcome, rows)
-        outcome.tells_when_done = (
-            False  # or the ranks' schedulers would learn it at different times
-        )
+        # Or the ranks' schedulers would learn of it at different times.
+        outcome.tells_when_done = False

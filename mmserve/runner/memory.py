@@ -60,6 +60,8 @@ def plan_memory(
     least_tokens = min(_LEAST_CACHE_TOKENS, spec.context_length, settings.max_total_tokens or inf)
     if plan.device != "cpu" and plan.pages * PAGE_SIZE < least_tokens:
         thrifty = {name: getattr(settings, name) or size for name, size in _THRIFTY.items()}
+        if budget is not None:
+            del thrifty["mem_fraction_static"]  # the share has been fixed already
         plan = _plan(structs.replace(settings, **thrifty), spec, model, budget, _THRIFTY_TILES)
         if plan.pages > 0:
             flags = (f"--{name.replace('_', '-')} {size}" for name, size in thrifty.items())

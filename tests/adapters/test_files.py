@@ -77,6 +77,7 @@ def test_the_digest_covers_values_and_scale(model, folder):
         ({"r": 0}, r"\$\.r"),
         ({"rank_pattern": {"q_proj": 9}}, r"rank 9, but the limit is 8 \(--max-lora-rank\)"),
         ({"rank_pattern": {"(": 8}}, "not supported: missing"),
+        ({"alpha_pattern": {"(?i)q_proj": 8}}, "not supported: global flags"),
         ({"lora_alpha": float("nan")}, "check lora_alpha"),
     ],
 )

@@ -82,6 +82,8 @@ def test_both_generations_of_qwens_names_load_alike(copy_of, name, tower, decode
     ("fields", "message"),
     [
         ({"model_type": "gpt2"}, "'gpt2' is not supported. Supported: .*llava_next.*qwen2"),
+        ({"model_type": "mistral", "layer_types": ["full_attention"] * 2}, "'ministral' is not"),
+        ({"is_causal": False}, "is_causal"),
         ({"hidden_act": "relu"}, "hidden_act 'relu'"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantization_config"),
         ({"intermediate_size": 128}, r"mlp.\w+.weight has the shape .* the config implies"),
@@ -94,6 +96,16 @@ def test_a_config_that_cannot_be_honoured_is_refused(copy_of, fields, message):
     folder = copy_of("llama")
     change_config(folder, **fields)
     with pytest.raises(StartupError, match=message):
+        load(folder)
+
+
+def test_a_tensor_may_come_twice_only_if_both_are_alike(copy_of):
+    folder, again = copy_of("llama"), "language_model.model.norm.weight"
+    expected = load(folder)
+    change_tensors(folder, lambda t: t | {again: t["model.norm.weight"].clone()})
+    assert torch.equal(load(folder), expected)
+    change_tensors(folder, lambda t: t | {again: t[again] + 1})
+    with pytest.raises(StartupError, match=r"two tensors for norm\.weight"):
         load(folder)
 
 

@@ -22,7 +22,7 @@ def plan(tmp_path, monkeypatch):
     monkeypatch.setattr("mmserve.runner.memory.select_device", lambda _: torch.device("cuda", 0))
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "GPU")
 
-    def plan(free=TOTAL, kv_heads=8, layers=32, **flags):
+    def plan(free=TOTAL, kv_heads=8, layers=32, budget=None, **flags):
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (free, TOTAL))
         shape = {"vocab_size": 128256, "intermediate_size": 14336, "max_position_embeddings": 8192}
         LlamaConfig(
@@ -30,7 +30,7 @@ def plan(tmp_path, monkeypatch):
         ).save_pretrained(tmp_path)
         settings = Settings(load_format="dummy", dtype="bfloat16", **flags)
         spec = read_spec(settings, tmp_path)
-        return plan_memory(settings, spec, Model(spec))
+        return plan_memory(settings, spec, Model(spec), budget)
 
     return plan
 
@@ -71,6 +71,11 @@ def test_a_model_that_barely_fits_gets_thriftier_defaults_but_keeps_its_flags(pl
     assert 0.9 * TOTAL < planned(tight) <= 0.95 * TOTAL and "standby worker" in dict(tight.table)
     assert plan(layers=156, chunked_prefill_size=512).step_tokens == 512
     assert planned(plan(layers=156, mem_fraction_static=0.9)) <= 0.9 * TOTAL
+
+
+def test_a_share_that_is_fixed_is_not_said_to_be_raised(plan, caplog):
+    assert planned(plan(layers=156, budget=72 * GIB)) <= 72 * GIB
+    assert "barely fits" in caplog.text and "--mem-fraction-static" not in caplog.text
 
 
 def test_what_cannot_fit_says_which_flags_to_change(plan):
