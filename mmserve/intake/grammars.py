@@ -11,8 +11,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Literal, NamedTuple, get_args
+from functools import cached_property, partial
+from hashlib import sha256
+from typing import Literal, get_args
 
 from mmserve.errors import Unavailable
 from mmserve.intake.grammar_kinds import GrammarKind
@@ -27,9 +28,15 @@ _COSTLY_SECONDS = 0.1
 _TRIAL_SECONDS = 1.0  # the longest that a job may keep a process of the first two lanes
 
 
-class Grammar(NamedTuple):
+@dataclass(frozen=True)
+class Grammar:
     kind: GrammarKind
     text: bytes
+
+    @cached_property
+    def digest(self) -> bytes:
+        """Kept, since thousands of rows may share a long text."""
+        return sha256(f"{self.kind} ".encode() + self.text).digest()
 
 
 @dataclass

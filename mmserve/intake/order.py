@@ -42,5 +42,6 @@ class Order:
         biases = sorted(self.request.sampling.logit_bias.items())  # msgspec orders only str keys
         sampling = msgspec.structs.replace(self.request.sampling, seed=0, logit_bias={})
         request = msgspec.structs.replace(self.request, sampling=sampling)
-        content = (request, biases, self.text_rules, self.client_seed, self.grammar)
+        grammar = self.grammar and self.grammar.digest
+        content = (request, biases, self.text_rules, self.client_seed, grammar)
         return sha256(msgspec.msgpack.encode(content, order="deterministic")).digest()

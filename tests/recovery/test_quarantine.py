@@ -1,7 +1,9 @@
 import time
+from dataclasses import replace
 
 import pytest
 
+from mmserve.intake.grammars import Grammar
 from mmserve.intake.order import Order, TextRules
 from mmserve.supervisor.quarantine import MAX_ENTRIES, Quarantine
 from tests.engine.rig import picture, request, text
@@ -39,6 +41,20 @@ def test_a_retry_is_known_whatever_its_name_and_the_seed_that_the_server_draws()
 )
 def test_a_request_that_differs_in_anything_its_client_chose_is_let_in(change):
     assert order(**change) not in holding(order())
+
+
+def test_a_grammar_counts_and_is_hashed_once_for_all_the_rows_that_share_it():
+    def with_grammar(grammar):
+        return replace(order(), grammar=grammar)
+
+    long = Grammar("regex", b"a" * 2**20)
+    quarantine = holding(with_grammar(long))
+    assert with_grammar(Grammar("regex", b"a" * 2**20)) in quarantine
+    for other in None, Grammar("regex", b"a"), Grammar("ebnf", long.text):
+        assert with_grammar(other) not in quarantine
+    rows, started = [with_grammar(long) for _ in range(4096)], time.thread_time()
+    assert all(row in quarantine for row in rows)
+    assert time.thread_time() - started < 1  # in which no processor hashes 4 GiB
 
 
 def test_an_entry_expires():
