@@ -1,9 +1,8 @@
 """The whole server without HTTP: the door, the supervisor and the processes behind them."""
 
 import asyncio
-import re
 from contextlib import suppress
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from mmserve.engine.pages import PAGE_SIZE
 from mmserve.errors import InvalidRequest, RequestError, StartupError, Unavailable
@@ -32,6 +31,13 @@ _NOT_NOW = {
 }
 
 
+class _Kin(NamedTuple):
+    """What gives a live request further ids."""
+
+    batch: str | None
+    choices: int
+
+
 class Service:
     def __init__(self, settings: Settings, checkpoint: Checkpoint, fleet: Fleet) -> None:
         self.settings, self.checkpoint, self.fleet = settings, checkpoint, fleet
@@ -48,7 +54,7 @@ class Service:
         )
         faults = self.supervisor.metrics.faults
         self.decoders.on_fault = lambda kind: faults.labels(f"decoder_{kind}").inc()
-        self._names: set[str] = set()
+        self._names: dict[str, _Kin] = {}
         self._aborted: set[str] = set()
         self._draining = False
         self._ended: RequestError | None = None
@@ -98,7 +104,7 @@ class Service:
         for draft in drafts:
             if draft.name in self._names:
                 raise InvalidRequest("rid", f"{draft.name!r} belongs to another live request")
-            self._names.add(draft.name)
+            self._names[draft.name] = _Kin(draft.batch, draft.sampling.n)
             lease.callback(self._release_name, draft.name)
         assert self.supervisor.plan
         orders = await self._door.admit(drafts, lease, self.supervisor.plan.pages * PAGE_SIZE)
@@ -114,16 +120,19 @@ class Service:
         return await self._door.tokenize(draft, lease)
 
     def abort(self, name: str | None) -> None:
-        """Ends the request of this name, or else the rows of that batch. None ends all."""
-        if name is None:
-            self._aborted |= self._names
-        elif name in self._names:
-            self._aborted.add(name)
-        else:
-            row = re.compile(re.escape(name) + r"_\d+")
-            self._aborted.update(filter(row.fullmatch, self._names))
+        """Ends the request of this name, or else that batch or that choice's. None ends all."""
+        self._aborted.update(self._names if name is None else self._meant_by(name))
         self.supervisor.abort(self._aborted)
 
+    def _meant_by(self, name: str) -> list[str]:
+        if name in self._names:
+            return [name]
+        if rows := [row for row, kin in self._names.items() if kin.batch == name]:
+            return rows
+        request, _, choice = name.rpartition("_")
+        kin = self._names.get(request)
+        return [request] if kin and kin.choices > 1 and choice.isdecimal() else []
+
     def _release_name(self, name: str) -> None:
-        self._names.discard(name)
+        del self._names[name]
         self._aborted.discard(name)

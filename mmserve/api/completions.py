@@ -71,6 +71,7 @@ class Completion(choices.ChoiceDialect):
                     "min_tokens",
                 ),
                 name=f"{self._id}_{row}" if has_rows else self._id,
+                batch=self._id if has_rows else None,
                 prompt=prompt,
                 add_special_tokens=body.add_special_tokens,
                 constraint=constraint,

@@ -25,6 +25,7 @@ class Rows:
         self.is_batch = is_batch(prompt)
         prompts = prompt if self.is_batch else [prompt]
         self._rows = len(prompts)
+        self._batch = body.rid if self.is_batch and isinstance(body.rid, str) else None
         self._params = self._per_row("sampling_params", body.sampling_params)
         if len({params.n for params in self._params}) > 1:
             raise InvalidRequest("sampling_params", "n must be the same for every prompt")
@@ -60,12 +61,11 @@ class Rows:
         return [each.constraint(f"sampling_params[{row}].") for row, each in enumerate(params)]
 
     def _names(self) -> list[str]:
-        rid = self._body.rid
-        if rid is None:
+        if self._batch:
+            return [f"{self._batch}_{index}" for index in range(self._rows)]
+        if self._body.rid is None:
             return [uuid.uuid4().hex for _ in range(self._rows)]
-        if isinstance(rid, str) and self.is_batch:
-            return [f"{rid}_{index}" for index in range(self._rows)]
-        return self._per_row("rid", rid)
+        return self._per_row("rid", self._body.rid)
 
     def _media(self, field: str, read: Callable[[str, Any], T]) -> list[list[T]]:
         data = getattr(self._body, field)
@@ -81,6 +81,7 @@ class Rows:
         wants_logprobs, start = self.wants_logprobs[row], self.logprob_starts[row]
         return Draft(
             name=name,
+            batch=self._batch,
             fields=FieldNames(
                 prompt=self._prompt_field + (f"[{row}]" if self.is_batch else ""),
                 images="image_data",

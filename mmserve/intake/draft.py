@@ -82,6 +82,8 @@ class FieldNames(NamedTuple):
 class Draft:
     name: str
     """The id that the client and the log know it by."""
+    batch: str | None = None
+    """The id of its call, if that has one for several prompts."""
     fields: FieldNames
     prompt: str | list[int] | Chat
     add_special_tokens: bool = True

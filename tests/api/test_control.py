@@ -66,8 +66,10 @@ def test_an_abort_ends_only_its_request_which_keeps_its_answer(server):
     assert last["meta_info"]["finish_reason"]["type"] == "abort"
     assert last["text"].startswith(before["text"])
     server.wait_for(lambda info: info["running_requests"] == info["live_requests"] == 1)
+    for unknown in "a", "a_1_0", "nobody":
+        abort(server, rid=unknown)
+    assert server.info()["live_requests"] == 1
     other.close()
-    abort(server, rid="nobody")
     assert_refused(server.post({}, "/abort_request"), "rid", "abort_all")
     server.assert_everything_came_back()
 
@@ -83,6 +85,23 @@ def test_a_batch_is_aborted_by_its_rid_and_chat_by_abort_all(server):
     abort(server, abort_all=True)
     assert list(chat)[-1]["choices"][0]["finish_reason"] == "abort"
     server.assert_everything_came_back()
+
+
+@brake.held()
+def test_the_id_in_a_choices_event_ends_all_its_choices(server):
+    events = server.events(generate_body("Hi", (), ENDLESS | {"n": 2}))
+    abort(server, rid=next(events)["meta_info"]["id"])
+    reasons = [event["meta_info"]["finish_reason"] for event in events]
+    assert [reason["type"] for reason in reasons if reason] == ["abort", "abort"]
+
+
+@brake.held()
+def test_a_list_of_completions_is_aborted_by_the_replys_id(server):
+    body = {"prompt": ["a", "b"], "max_tokens": 200, "ignore_eos": True}
+    events = server.events(body, "/v1/completions")
+    abort(server, rid=next(events)["id"])
+    reasons = [event["choices"][0]["finish_reason"] for event in events]
+    assert list(filter(None, reasons)) == ["abort", "abort"]
 
 
 @brake.held()
