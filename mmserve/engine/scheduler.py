@@ -1,4 +1,4 @@
-"""Decides what each step computes.
+"""Decides which requests run, and gives them their rows, pages and images.
 
 There is one rule: a step spends one budget on the gaps between tokens known and tokens computed.
 Chunked prefill, decoding, prefix hits, preemption and replay after a crash are all that rule.
@@ -10,29 +10,16 @@ before it runs. After `plan` comes `undo`, before any other plan, or later `comp
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from itertools import count
-from operator import attrgetter
-from typing import NamedTuple
 
-from mmserve.engine.features import FeatureCache, Features
+from mmserve.engine.features import FeatureCache
 from mmserve.engine.forecast import HORIZON_PAGES, AnswerLengths, Forecast
 from mmserve.engine.pages import PAGE_SIZE, PagePool, pages_for
-from mmserve.engine.plan import Chunk, Encode, Plan
+from mmserve.engine.plan import Chunk, Plan
 from mmserve.engine.sequence import SCRATCH_ROW, Sequence
+from mmserve.engine.spending import Capacity, Spender
 from mmserve.engine.throttle import Throttle
 
 _ADMITTED_ON_TRUST = 16  # so many run together, whatever their answers might grow to
-_TOKEN_MULTIPLE = 256  # other row counts cost an H100 up to a tenth more in FP8
-_WORTH_A_PASS = 256  # fewer tokens take hardly longer than reading the weights does
-
-
-class Capacity(NamedTuple):
-    rows: int
-    step_tokens: int
-    chunk_tokens: int
-    token_flops: int = 1
-    reuse_prefixes: bool = True
-    whole_spans: bool = False
-    """A span's tokens see each other, so a chunk may begin inside one but never end there."""
 
 
 class Scheduler:
@@ -51,7 +38,7 @@ class Scheduler:
         self._free_rows = list(range(capacity.rows, SCRATCH_ROW, -1))
         self._trials = count(1)
         self._trial_is_next = True
-        self._steps = 0
+        self._spender = Spender(capacity)
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence] = None
@@ -84,7 +71,9 @@ class Scheduler:
         self._admit()
         self._prepare_prompts()
         for group in self._groups():
-            plan = self._fill(group)
+            plan = self._spender.spend(
+                self.budget.limit, self.batch_cap.limit, group, self._prefilling
+            )
             if plan.chunks:
                 self._trial_is_next = not plan.chunks[0].sequence.trial
                 return plan
@@ -213,7 +202,7 @@ class Scheduler:
                 sequence.features[index] = features
         return True
 
-    # Spending the budget
+    # Trials
 
     def _groups(self) -> Iterator[list[Sequence]]:
         """The sets of sequences that may share a step. Trials take turns with everyone else."""
@@ -228,99 +217,3 @@ class Scheduler:
             yield innocent
         yield from trials.values()
         yield innocent
-
-    def _fill(self, group: list[Sequence]) -> Plan:
-        plan, budget, cap = Plan(), self.budget.limit, self.batch_cap.limit
-        chunks, prefilling = plan.chunks, self._prefilling
-        self._steps += 1
-        if len(group) > min(cap, budget):
-            group.sort(key=attrgetter("last_step"))  # not all fit, so they take turns
-        elif prefilling:
-            group.sort(key=prefilling.__contains__)  # streams go before prompts
-        for sequence in group:
-            if plan.cost >= budget or len(chunks) == cap:
-                break
-            if sequence in prefilling:
-                self._add_prefill(plan, sequence, budget)
-            elif sequence.has_grammar and not sequence.has_next_mask:
-                continue
-            elif (end := sequence.known) < sequence.final_length:
-                # Nearly every chunk is a stream's, whose gap is one token.
-                chunks.append(Chunk(sequence, sequence.attempt, end - 1, end, True, end))
-                plan.cost += 1
-                sequence.computed, sequence.known, sequence.last_step = end, end + 1, self._steps
-        return plan
-
-    def _add_prefill(self, plan: Plan, sequence: Sequence, budget: int) -> None:
-        start, ready = sequence.computed, sequence.known
-        if sequence.trial and ready > sequence.prompt_length:
-            ready -= 1  # a suspect that was decoding must go through the decode kernels again
-        elif sequence.has_grammar and not sequence.has_next_mask:
-            ready -= 1
-        end = min(ready, start + budget - plan.cost, start + self.capacity.chunk_tokens)
-        end, through = self._add_images(plan, sequence, end, budget)
-        if end < ready and end - start == budget - plan.cost:
-            end -= _ragged_tokens(plan, end - start)
-        if self.capacity.whole_spans:
-            end = _clear_of_spans(plan, sequence, end, ready)
-        if end == start and not through:
-            return
-        draws = end == sequence.known < sequence.final_length
-        plan.chunks.append(Chunk(sequence, sequence.attempt, start, end, draws, max(end, through)))
-        plan.cost += end - start
-        sequence.computed, sequence.last_step = end, self._steps
-        sequence.known += draws
-
-    def _add_images(self, plan: Plan, sequence: Sequence, end: int, budget: int) -> tuple[int, int]:
-        """Encodes what the positions up to `end` need, as far as the budget goes.
-
-        Returns where the chunk has to end, and the end of the last image that was worked on.
-        """
-        start, through = sequence.computed, 0
-        for index, image in enumerate(sequence.request.images):
-            if image.end <= start or image.start >= end:
-                continue
-            features = sequence.features.get(index)
-            if features and self._add_stages(plan, features, sequence.adapter_slot, budget):
-                through = image.end
-            if features and features.complete:
-                continue
-            # A few tokens before an image that is on its way are not worth a pass of their own.
-            can_wait = features and image.start - start < _WORTH_A_PASS
-            end = start if can_wait else max(start, image.start)
-        return min(end, start + max(budget - plan.cost, 0)), through
-
-    def _add_stages(self, plan: Plan, features: Features, adapter_slot: int, budget: int) -> bool:
-        first = features.encoded
-        for flops in features.stages[first:] if features.pixels is not None else ():
-            cost = max(1, flops // self.capacity.token_flops)
-            # One stage may overdraw the budget, or a costly tower would never get its turn.
-            if plan.cost + cost > budget and (plan.encodes or features.encoded > first):
-                break
-            plan.cost += cost
-            features.encoded += 1
-        if features.encoded > first:
-            plan.encodes.append(Encode(features, first, features.encoded, adapter_slot))
-        return features.encoded > first
-
-
-def _clear_of_spans(plan: Plan, sequence: Sequence, end: int, ready: int) -> int:
-    """Moves a chunk's end out of a span: back, unless the chunk would then be empty.
-
-    Then the span overdraws the budget and the window, or it might never get its turn. It is the
-    whole chunk, so a NaN that its last token misses is in no page that another image shares.
-    """
-    start = sequence.computed
-    for span in sequence.request.spans():
-        if max(span.start, start) < end < span.stop:
-            if start < span.start:
-                return span.start
-            return span.stop if span.stop <= ready and not plan.encodes else start
-    return end
-
-
-def _ragged_tokens(plan: Plan, more: int) -> int:
-    """What to leave of a chunk that is cut anyway, so that a large step has a round size."""
-    tokens = more + sum(chunk.end - chunk.start for chunk in plan.chunks)
-    ragged = tokens % _TOKEN_MULTIPLE
-    return ragged if ragged <= more and tokens >= 8 * _TOKEN_MULTIPLE else 0

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from mmserve.errors import StartupError
+from mmserve.models.checks import FLOATS, check_dtype
 from mmserve.models.hub import fetch
 from mmserve.models.model import Model, Site
 from mmserve.models.peft_config import CONFIG_FILE, LoraConfig, read_lora_config
@@ -90,8 +91,7 @@ def _read_layers(folder: Path, model: Model) -> dict[Site, tuple[str, dict[str, 
             key, tensor = model.tower.as_layer(key, tensor)
         if not (match := _KEY.fullmatch(key)):
             raise StartupError(f"{key} would go unused: only LoRA's A and B are supported")
-        if not tensor.is_floating_point() or tensor.itemsize < 2:
-            raise StartupError(f"{key} is stored as {tensor.dtype}, which is not supported")
+        check_dtype(key, tensor, FLOATS)
         if not (tensor.float().abs() <= _LARGEST).all():
             raise StartupError(f"{key} has a value that is not finite, or is over {_LARGEST:g}")
         modules[match[1]][match[2]] = tensor
@@ -137,7 +137,7 @@ def _replacement(module: str, tensors: dict[str, Tensor], site: Site) -> list[Te
 def _exactly(
     module: str, tensors: dict[str, Tensor], shapes: Mapping[str, tuple[int, ...]]
 ) -> list[Tensor]:
-    for kind in sorted(tensors.keys() ^ shapes.keys()):
+    if kind := min(tensors.keys() ^ shapes.keys(), default=None):
         raise StartupError(
             f"{module}.{kind} {'is missing' if kind in shapes else 'would go unused'}"
         )

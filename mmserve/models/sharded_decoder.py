@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from mmserve.errors import StartupError
+from mmserve.models.checks import check_shape
 from mmserve.models.decoder import AddUp, Decoder, Layer
 from mmserve.models.sharding import Share
 from mmserve.models.spec import DecoderSpec, Shard
@@ -44,11 +44,7 @@ class ShardedDecoder(Decoder):
         module, _, kind = name.rpartition(".")
         if (share := self._shares.get(module)) is None:
             return tensor
-        whole = share.whole if kind == "weight" else share.whole[:1]
-        if tensor.shape != whole:
-            raise StartupError(
-                f"{name} has the shape {list(tensor.shape)}, but the config implies {list(whole)}"
-            )
+        check_shape(name, tensor, share.whole if kind == "weight" else share.whole[:1])
         if kind == "weight":
             return tensor[share.rows, share.columns]
         # A sum must hold the bias only once.

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from mmserve.errors import StartupError
+from mmserve.models.checks import FLOATS, checked
 from mmserve.models.hub import open_tensors
 from mmserve.models.model import Model
 from mmserve.models.quantization.layers import PartLoader
@@ -87,13 +88,7 @@ def _read_tower(files: tuple[str, ...]) -> Iterator[tuple[str, Tensor]]:
 
 
 def _copy(name: str, tensor: Tensor, view: Tensor) -> int:
-    if tensor.shape != view.shape:
-        raise StartupError(
-            f"{name} has the shape {list(tensor.shape)}, but the config implies {list(view.shape)}"
-        )
-    if not tensor.is_floating_point() or tensor.itemsize < 2:
-        raise StartupError(f"{name} is stored as {tensor.dtype}, which is not supported")
-    return view.copy_(tensor).nbytes
+    return view.copy_(checked(name, tensor, FLOATS, view.shape)).nbytes
 
 
 def _some(names: list[str]) -> str:

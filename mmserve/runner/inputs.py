@@ -14,7 +14,7 @@ from mmserve.engine.sequence import Sequence
 from mmserve.request import MAX_LOGIT_BIASES, MAX_STOP_TOKENS
 from mmserve.runner.buckets import Buckets, Shape
 from mmserve.runner.positions import AXES, positions_of
-from mmserve.runner.store import Store
+from mmserve.runner.store import Store, pool_rows
 from mmserve_kernels.attention import QUERY_TILE, AttentionBatch
 from mmserve_kernels.lora import NO_ADAPTER
 from mmserve_kernels.sampling import NO_MASK, ROW_WORDS, pack_row
@@ -67,21 +67,23 @@ class Inputs:
         self.max_tokens = tokens = max(plan.most_tokens, buckets.max_tokens)
         self.max_rows = rows = max(plan.rows, buckets.rows[-1])
         query_tiles = max(tokens // QUERY_TILE + rows, buckets.shapes[-1].query_tiles)
-        heap_per_row = pages_for(store.spec.context_length) + 2 * (
-            MAX_LOGIT_BIASES + MAX_STOP_TOKENS
-        )
         self._mask_words = -(-store.spec.decoder.vocab_size // 32)
-        heap_per_row += self._mask_words
-        sizes = [
-            tokens,
-            self._axes * tokens,
-            tokens,
-            tokens,
-            tokens if store.spec.two_way_rows else 0,
-        ]
-        sizes += 2, 4 * rows, 4 * query_tiles, rows, ROW_WORDS * rows
-        self._starts = [0, *accumulate(size + -size % 4 for size in sizes)]
-        words = self._starts[-1] + rows * heap_per_row
+        bias_words = 2 * (MAX_LOGIT_BIASES + MAX_STOP_TOKENS)
+        sizes = Sections(
+            sources=tokens,
+            positions=self._axes * tokens,
+            slots=tokens,
+            adapter_slots=tokens,
+            ahead=tokens if store.spec.two_way_rows else 0,
+            counts=2,
+            decodes=4 * rows,
+            query_tiles=4 * query_tiles,
+            last_tokens=rows,
+            sampling=ROW_WORDS * rows,
+            heap=rows * (pages_for(store.spec.context_length) + self._mask_words + bias_words),
+        )
+        self._starts = [0, *accumulate(size + -size % 4 for size in sizes[:-1])]
+        words = self._starts[-1] + sizes.heap
 
         self._buffer = torch.zeros(words, dtype=torch.int32, device=store.device)
         self.device = self._split(self._buffer)
@@ -161,8 +163,7 @@ class Inputs:
             if family is None or image.start >= end:
                 continue
             rows = family.feature_rows(image.layout)
-            tile, row = np.divmod(rows, family.rows_per_tile)
-            in_pool = np.array(features.slots)[tile] * family.rows_per_tile + row
+            in_pool = pool_rows(features, family.rows_per_tile)[rows]
             found = np.where(
                 rows == NEWLINE, self._newline_source, self._spec.decoder.vocab_size + in_pool
             )

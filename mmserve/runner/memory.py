@@ -36,6 +36,7 @@ _THRIFTY = {"mem_fraction_static": 0.95, "chunked_prefill_size": 1024, "image_ca
 _THRIFTY_TILES = 4
 _CPU_STEP_TOKENS = 512
 _CPU_CACHE_TOKENS = 65536
+_NARROWED = "16-bit copy of the decoder"
 _MOST_NARROWED_BYTES = 2048 * MIB  # which take a new worker 15 s to make
 
 
@@ -101,28 +102,7 @@ def _plan(
 
     workers = 1 if settings.no_standby else 2
     graphs = on_gpu and not settings.disable_cuda_graph
-    step = _step_bytes(spec, dtype, most_tokens)
-    sampler = min(rows + 1, HEAD_ROWS) * spec.decoder.vocab_size * (dtype.itemsize + 5)
-    tower = model.tower.scratch_bytes(tower_tiles, dtype.itemsize) if model.tower else 0
-    if model.tower and spec.adapter_slots:
-        tower += lora.scratch_bytes(model.tower.pass_rows(tower_tiles), 3, spec.adapter_rank)
-    graph_step = _step_bytes(spec, dtype, min(most_tokens, MAX_GRAPH_TOKENS))
-    quantized = _quantized_bytes(model, dtype, most_tokens, on_gpu)
-    graph_tower = tower
-    if isinstance(vision, WholeFamily):
-        graph_tower = tower * min(MAX_GRAPH_SQUARES, vision.max_rows) // vision.max_rows
-    narrowed = 0 if on_gpu else _narrowed_bytes(spec, dtype)
-    worker = {
-        "16-bit copy of the decoder": narrowed,
-        "largest step": step,
-        "quantised products": quantized * (1 + graphs),
-        "vision tower": tower,
-        # Prompt logprobs take a full slice of logits, and two float copies of it.
-        "logits and sampler": sampler + HEAD_ROWS * spec.decoder.vocab_size * 12,
-        "CUDA graphs": graph_step + graph_tower + sampler if graphs else 0,
-        "NCCL": _NCCL_BYTES if on_gpu and spec.shard else 0,
-        "runtime": _CUDA_CONTEXT_BYTES + _CUDA_LIBRARY_BYTES if on_gpu else _PYTHON_PROCESS_BYTES,
-    }
+    worker = _worker_table(spec, model, dtype, rows, most_tokens, tower_tiles, on_gpu, graphs)
     features = prod(feature_shape(spec, feature_tiles)) * dtype.itemsize
     table = {
         "weights": model.weight_bytes(dtype),
@@ -156,8 +136,42 @@ def _plan(
         budget_bytes=budget,
         table=tuple((name, size) for name, size in table.items() if size),
         fp8_cache=fp8_cache,
-        narrows_weights=bool(narrowed),
+        narrows_weights=bool(worker[_NARROWED]),
     )
+
+
+def _worker_table(
+    spec: ModelSpec,
+    model: Model,
+    dtype: torch.dtype,
+    rows: int,
+    most_tokens: int,
+    tower_tiles: int,
+    on_gpu: bool,
+    graphs: bool,
+) -> dict[str, int]:
+    """What a worker does not share, and so the standby needs again."""
+    step = _step_bytes(spec, dtype, most_tokens)
+    sampler = min(rows + 1, HEAD_ROWS) * spec.decoder.vocab_size * (dtype.itemsize + 5)
+    tower = model.tower.scratch_bytes(tower_tiles, dtype.itemsize) if model.tower else 0
+    if model.tower and spec.adapter_slots:
+        tower += lora.scratch_bytes(model.tower.pass_rows(tower_tiles), 3, spec.adapter_rank)
+    graph_step = _step_bytes(spec, dtype, min(most_tokens, MAX_GRAPH_TOKENS))
+    quantized = _quantized_bytes(model, dtype, most_tokens, on_gpu)
+    graph_tower = tower
+    if isinstance(vision := spec.vision, WholeFamily):
+        graph_tower = tower * min(MAX_GRAPH_SQUARES, vision.max_rows) // vision.max_rows
+    return {
+        _NARROWED: 0 if on_gpu else _narrowed_bytes(spec, dtype),
+        "largest step": step,
+        "quantised products": quantized * (1 + graphs),
+        "vision tower": tower,
+        # Prompt logprobs take a full slice of logits, and two float copies of it.
+        "logits and sampler": sampler + HEAD_ROWS * spec.decoder.vocab_size * 12,
+        "CUDA graphs": graph_step + graph_tower + sampler if graphs else 0,
+        "NCCL": _NCCL_BYTES if on_gpu and spec.shard else 0,
+        "runtime": _CUDA_CONTEXT_BYTES + _CUDA_LIBRARY_BYTES if on_gpu else _PYTHON_PROCESS_BYTES,
+    }
 
 
 def _require_fp8(spec: ModelSpec, fp8_cache: bool, device: torch.device) -> None:

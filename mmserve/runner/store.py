@@ -2,9 +2,11 @@
 
 from math import prod
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from mmserve.engine.features import Features
 from mmserve.engine.pages import PAGE_SIZE
 from mmserve.ipc.channel import Channel
 from mmserve.ipc.messages import Boot, Loading, MemoryPlan, SharedStore
@@ -85,6 +87,11 @@ class Store:
 
     def _sum_weights(self) -> int:
         return int(self._weights.view(torch.int64).sum())
+
+
+def pool_rows(image: Features, rows_per_slot: int) -> np.ndarray:
+    """The rows of `Store.features` that an image's slots hold, in order."""
+    return (np.array(image.slots)[:, None] * rows_per_slot + np.arange(rows_per_slot)).ravel()
 
 
 def _pools(

@@ -2,7 +2,6 @@
 
 from collections.abc import Hashable
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +11,7 @@ from mmserve.runner.adapter_pool import AdapterPool
 from mmserve.runner.buckets import Buckets
 from mmserve.runner.graphs import Graphs, Stage
 from mmserve.runner.picture import Picture, grey_picture
-from mmserve.runner.store import Store
+from mmserve.runner.store import Store, pool_rows
 from mmserve_kernels.lora import NO_ADAPTER
 from mmserve_kernels.transfer import to_device
 from mmserve_vision.families.tiled import TiledFamily
@@ -78,7 +77,7 @@ class TileEncoder:
     def _resample(self, image: Features) -> None:
         layout, per_slot, pool = image.layout, self._family.rows_per_tile, self._pool.flatten(0, 1)
         assert layout.resampling
-        in_pool = (np.array(image.slots)[:, None] * per_slot + np.arange(per_slot)).ravel()
+        in_pool = pool_rows(image, per_slot)
         grids = in_pool[self._family.grids_to_resample(layout)]
         results = in_pool[layout.tiles * per_slot :][: layout.resampling.rows]
         parts = (

@@ -15,7 +15,7 @@ from mmserve.engine.plan import Encode
 from mmserve.runner.adapter_pool import AdapterPool
 from mmserve.runner.graphs import Graphs, Stage
 from mmserve.runner.picture import Picture, grey_picture
-from mmserve.runner.store import Store
+from mmserve.runner.store import Store, pool_rows
 from mmserve.runner.whole_graphs import WholeGraphs
 from mmserve_kernels.lora import NO_ADAPTER, Adapters
 from mmserve_kernels.resize import resize
@@ -95,10 +95,6 @@ class WholeEncoder:
         return self._tower.embed(pixels.unflatten(0, (-1, size[1])), self._family.grid(layout))
 
     def _places(self, images: list[Features]) -> Tensor:
-        rows = np.concatenate([self._rows(each) for each in images])
-        return to_device(torch.from_numpy(rows), self._device)
-
-    def _rows(self, image: Features) -> np.ndarray:
         per_slot = self._family.rows_per_tile
-        rows = np.array(image.slots)[:, None] * per_slot + np.arange(per_slot)
-        return rows.ravel()[: image.layout.tokens]
+        rows = np.concatenate([pool_rows(each, per_slot)[: each.layout.tokens] for each in images])
+        return to_device(torch.from_numpy(rows), self._device)

@@ -15,7 +15,8 @@ import torch
 from mmserve.engine.engine import Engine
 from mmserve.engine.features import FeatureCache
 from mmserve.engine.pages import PagePool
-from mmserve.engine.scheduler import Capacity, Scheduler
+from mmserve.engine.scheduler import Scheduler
+from mmserve.engine.spending import Capacity
 from mmserve.faults import Fault, parse_faults
 from mmserve.ipc.channel import Channel, close_all
 from mmserve.ipc.messages import (

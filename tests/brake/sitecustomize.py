@@ -11,8 +11,8 @@ WORKER = "mmserve.runner.worker"
 def fit():
     from mmserve.engine.scheduler import Scheduler
 
-    fill = Scheduler._fill
-    Scheduler._fill = lambda self, group: fill(self, _free_to_go(group))
+    groups = Scheduler._groups
+    Scheduler._groups = lambda self: map(_free_to_go, groups(self))
 
 
 def _free_to_go(sequences):

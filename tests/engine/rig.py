@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from mmserve.engine.engine import Engine
 from mmserve.engine.features import FeatureCache
 from mmserve.engine.pages import PagePool
-from mmserve.engine.scheduler import Capacity, Scheduler
+from mmserve.engine.scheduler import Scheduler
+from mmserve.engine.spending import Capacity
 from mmserve.ipc.messages import NeedPixels, Progress, Submit
 from mmserve.ipc.recorder import Recorder
 from mmserve.request import IMAGE_SLOT, Image, Request, Sampling

@@ -8,7 +8,8 @@ from types import SimpleNamespace
 from mmserve.engine.engine import Engine
 from mmserve.engine.features import FeatureCache
 from mmserve.engine.pages import PagePool
-from mmserve.engine.scheduler import Capacity, Scheduler
+from mmserve.engine.scheduler import Scheduler
+from mmserve.engine.spending import Capacity
 from mmserve.errors import Unavailable
 from mmserve.intake.order import Order, TextRules
 from mmserve.ipc.messages import Progress, Submit

@@ -22,7 +22,7 @@ def read_quantization(config: Config, folder: Path, wanted: str | None) -> Quant
     try:
         if not (saved := _saved_config(config, folder)):
             return Quantization(format="fp8_at_load") if wanted else None
-        method = _field(saved, "quant_method", None, *_READERS)
+        method = _field(saved, "quant_method", *_READERS)
         quantization = _READERS[method](saved)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise StartupError(f"cannot read the quantization_config: {error!r}") from error
@@ -76,7 +76,7 @@ def _quantized_modules(path: str) -> list[str]:
         ]
 
 
-def _field(config: Config, name: str, default: Any, *supported: Any) -> Any:
+def _field(config: Config, name: str, *supported: Any, default: Any = None) -> Any:
     """The field's value, which must be a supported one. Empty values count as absent."""
     value = default if config.get(name) in (None, {}, []) else config[name]
     value = value.lower() if isinstance(value, str) else value
@@ -89,22 +89,22 @@ def _field(config: Config, name: str, default: Any, *supported: Any) -> Any:
 
 
 def _group_size(config: Config) -> int | None:
-    size = _field(config, "group_size", 128, -1, 32, 64, 128, 256, 512, 1024)
+    size = _field(config, "group_size", -1, 32, 64, 128, 256, 512, 1024, default=128)
     return None if size == -1 else int(size)
 
 
 def _read_gptq(config: Config) -> Quantization:
-    _field(config, "bits", None, 4)
-    _field(config, "pack_dtype", "int32", "int32")
-    _field(config, "is_marlin_format", False, False)
+    _field(config, "bits", 4)
+    _field(config, "pack_dtype", "int32", default="int32")
+    _field(config, "is_marlin_format", False, default=False)
     # A rule that begins with "-:" only leaves layers unquantised.
     rules = [rule for rule in config.get("dynamic") or () if not rule.startswith("-:")]
-    _field({"dynamic": rules}, "dynamic", None, None)
-    _field(config, "rotation", None, None)
+    _field({"dynamic": rules}, "dynamic", None)
+    _field(config, "rotation", None)
     key = "checkpoint_format" if config.get("checkpoint_format") else "format"
     group_size = _group_size(config)
     return Quantization(
-        format=_field(config, key, "gptq", "gptq", "gptq_v2"),
+        format=_field(config, key, "gptq", "gptq_v2", default="gptq"),
         group_size=group_size,
         act_order=bool(group_size and config.get("desc_act")),
     )
@@ -112,10 +112,10 @@ def _read_gptq(config: Config) -> Quantization:
 
 def _read_awq(config: Config) -> Quantization:
     """zero_point: false only says that the zeros, which are saved all the same, are equal."""
-    _field(config, "bits", 4, 4)
-    _field(config, "version" if config.get("version") else "format", "gemm", "gemm")
+    _field(config, "bits", 4, default=4)
+    _field(config, "version" if config.get("version") else "format", "gemm", default="gemm")
     if config.get("backend") == "llm-awq":  # other back ends choose a kernel, and this one a layout
-        _field(config, "backend", None, "autoawq")
+        _field(config, "backend", "autoawq")
     return Quantization(format="awq", group_size=_group_size(config))
 
 
@@ -124,7 +124,7 @@ def _read_fp8(config: Config) -> Quantization:
         raise StartupError(
             f"the quantization_config has weight_block_size {size}. {_INSTEAD_OF_BLOCKS}"
         )
-    _field(config, "fmt", "e4m3", "e4m3")
+    _field(config, "fmt", "e4m3", default="e4m3")
     return Quantization(format="fp8")
 
 
@@ -136,13 +136,13 @@ def _read_fbgemm(config: Config) -> Quantization:
 
 
 def _read_compressed_tensors(config: Config) -> Quantization:
-    format = _field(config, "format", None, "float-quantized", "naive-quantized", "pack-quantized")
-    _field(config, "transform_config", None, None)
-    _field(config.get("sparsity_config") or {}, "format", "dense", "dense")
+    format = _field(config, "format", "float-quantized", "naive-quantized", "pack-quantized")
+    _field(config, "transform_config", None)
+    _field(config.get("sparsity_config") or {}, "format", "dense", default="dense")
     read = _read_int4_group if format == "pack-quantized" else _read_fp8_group
     schemes = set()
     for group in config["config_groups"].values():
-        _field(group, "output_activations", None, None)
+        _field(group, "output_activations", None)
         schemes.add(read(group))
     if len(schemes) != 1:
         raise StartupError("the quantization_config's config_groups must have one scheme for all")
@@ -150,17 +150,19 @@ def _read_compressed_tensors(config: Config) -> Quantization:
 
 
 def _read_int4_group(group: Config) -> Quantization:
-    _field(group, "input_activations", None, None)
+    _field(group, "input_activations", None)
     weights = group["weights"]
-    _field(weights, "type", "int", "int")
-    _field(weights, "num_bits", 8, 4)
-    is_grouped = _field(weights, "strategy", "tensor", "group", "channel") == "group"
-    order = _field(weights, "actorder", False, False, "weight", "static", True, "group", "dynamic")
+    _field(weights, "type", "int", default="int")
+    _field(weights, "num_bits", 4, default=8)
+    is_grouped = _field(weights, "strategy", "group", "channel", default="tensor") == "group"
+    order = _field(
+        weights, "actorder", False, "weight", "static", True, "group", "dynamic", default=False
+    )
     return Quantization(
         format="compressed_int4",
         group_size=_group_size(weights) if is_grouped else None,
         act_order=is_grouped and order in (True, "group", "dynamic"),  # the others scatter no group
-        saves_zeros=not _field(weights, "symmetric", True, True, False),
+        saves_zeros=not _field(weights, "symmetric", True, False, default=True),
     )
 
 
@@ -172,11 +174,11 @@ def _read_fp8_group(group: Config) -> Quantization:
         )
     if group["weights"].get("strategy") == "block":
         raise StartupError(f"the quantization_config has strategy 'block'. {_INSTEAD_OF_BLOCKS}")
-    _field(group["weights"], "strategy", "tensor", "tensor", "channel")
+    _field(group["weights"], "strategy", "tensor", "channel", default="tensor")
     for numbers in group["weights"], group["input_activations"]:
-        _field(numbers, "type", "int", "float")
-        _field(numbers, "num_bits", 8, 8)
-        _field(numbers, "symmetric", True, True)
+        _field(numbers, "type", "float", default="int")
+        _field(numbers, "num_bits", 8, default=8)
+        _field(numbers, "symmetric", True, default=True)
     return Quantization(format="fp8")
 
 

@@ -5,8 +5,9 @@ import math
 import torch
 from torch import Tensor, nn
 
+from mmserve.models.checks import FLOATS, checked
 from mmserve.models.decoder import Input, Projection
-from mmserve.models.quantization.projection import FLOATS, QuantizedProjection, checked
+from mmserve.models.quantization.projection import QuantizedProjection
 from mmserve.models.spec import DecoderSpec, Quantization
 from mmserve_kernels.activation import Activation, gated_activation_fp8
 from mmserve_kernels.fp8 import fp8_linear

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from mmserve.errors import StartupError
+from mmserve.models.checks import checked
 from mmserve.models.decoder import Projection
 from mmserve.models.quantization.int4_formats import MIDDLE_LEVEL, groups_kind, unpack, weight_kinds
-from mmserve.models.quantization.projection import QuantizedProjection, checked
+from mmserve.models.quantization.projection import QuantizedProjection
 from mmserve.models.spec import Quantization
 from mmserve_kernels.int4 import int4_linear
 from mmserve_kernels.int4_layout import MAX_GROUP_SIZE, Int4Weight

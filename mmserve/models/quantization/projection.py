@@ -6,12 +6,9 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from mmserve.errors import StartupError
 from mmserve.models.decoder import Projection
 from mmserve.models.spec import Quantization
 from mmserve_kernels.matmul_shapes import VARIANT_ROWS
-
-FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
 class QuantizedProjection(Projection, ABC):
@@ -47,15 +44,3 @@ class QuantizedProjection(Projection, ABC):
     def warm_up(self, like: Tensor) -> None:
         for rows in VARIANT_ROWS:
             self.multiply(like.new_zeros(rows, self.inputs))
-
-
-def checked(
-    kind: str, tensor: Tensor, dtypes: tuple[torch.dtype, ...], *shapes: tuple[int, ...]
-) -> Tensor:
-    if tensor.dtype not in dtypes:
-        raise StartupError(f"{kind} is stored as {tensor.dtype}, which is not supported")
-    if tensor.shape not in shapes:
-        raise StartupError(
-            f"{kind} has the shape {list(tensor.shape)}, but the config implies {list(shapes[0])}"
-        )
-    return tensor

@@ -18,6 +18,7 @@ __all__ = [
     "Idefics3",
     "Llava",
     "LlavaNext",
+    "LlavaOnevision",
     "Qwen",
     "read_family",
 ]
