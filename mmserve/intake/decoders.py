@@ -5,6 +5,7 @@ import os
 
 import msgspec
 
+from mmserve.errors import Unavailable
 from mmserve.intake.decoder_process import Job, Result
 from mmserve.intake.pool import BadInput, Pool, Trade
 from mmserve.intake.video_process import VideoJob, VideoResult
@@ -37,7 +38,7 @@ class DecoderPool(Pool):
         result, descriptors = await self.ask(lambda _: (self._job, data), request)
         if result.refusal:
             raise BadInput(result.refusal)
-        return result.size, descriptors[0]
+        return result.size, _pixels(descriptors)
 
     async def close(self) -> None:
         await asyncio.gather(super().close(), self.videos.close())
@@ -74,7 +75,7 @@ class VideoPool(Pool):
         """As one tall image."""
         assert job.clip
         _, descriptors = await self._do(job, data, request)
-        return job.clip.strip, descriptors[0]
+        return job.clip.strip, _pixels(descriptors)
 
     async def _do(self, job: VideoJob, data: bytes, request: str) -> Received:
         job = msgspec.structs.replace(job, memory=job.memory + len(data))
@@ -82,3 +83,9 @@ class VideoPool(Pool):
         if result.refusal:
             raise BadInput(result.refusal)
         return result, descriptors
+
+
+def _pixels(descriptors: list[int]) -> int:
+    if not descriptors:  # the kernel drops one that the receiver has no number for
+        raise Unavailable("the server has too many open files to take the pixels")
+    return descriptors[0]

@@ -156,6 +156,9 @@ class AsyncChannel:
                 return
             except ConnectionError:
                 break
+            except OSError:  # a peer that misses a frame is as good as dead
+                self._end()
+                return
             close_all(descriptors)
             self._unsent.popleft()
             if sent < len(data):

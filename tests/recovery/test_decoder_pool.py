@@ -1,9 +1,12 @@
 """The pool of real decoders, at moments that are hard to hit through a server."""
 
 import asyncio
+import errno
 import io
 import os
+import resource
 import signal
+import socket
 import sys
 from contextlib import asynccontextmanager
 
@@ -75,6 +78,40 @@ def test_decoders_that_cannot_start_are_the_servers_fault(monkeypatch):
             assert await decode(pool) == SIZE
 
     monkeypatch.setattr(sys, "executable", "/bin/false")
+    asyncio.run(scenario())
+
+
+def test_pixels_that_find_no_free_descriptor_are_the_servers_fault():
+    async def scenario():
+        async with open_pool() as pool:
+            await decode(pool)
+            (pid,), job = pool.pids, await stall(pool)
+            limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+            try:
+                resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+                os.kill(pid, signal.SIGCONT)
+                with pytest.raises(Unavailable, match="too many open files"):
+                    await job
+            finally:
+                resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+            assert await decode(pool) == SIZE
+
+    asyncio.run(scenario())
+
+
+def test_a_decoder_that_a_job_cannot_be_sent_to_is_replaced(monkeypatch):
+    def refuse_once(*_):
+        monkeypatch.undo()
+        raise OSError(errno.ETOOMANYREFS, "too many descriptors in flight")
+
+    async def scenario():
+        async with open_pool() as pool:
+            await decode(pool)
+            before = pool.pids
+            monkeypatch.setattr(socket, "send_fds", refuse_once)
+            assert await decode(pool) == SIZE
+            assert len(pool.pids) == 1 and pool.pids != before
+
     asyncio.run(scenario())
 
 
