@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from tests import brake
 from tests.adapters.making import make_adapter, oracle_with
 from tests.checkpoints import QWEN_MODELS, VISION_MODELS, picture, spelt
 from tests.parity.comparing import DEVICE, TOLERANCE, Case, ask
@@ -98,14 +99,14 @@ def test_prompt_logprobs(server, case, expected):
 def test_answers_and_adapters_outlive_their_worker(server, case):
     names = ["projector" if case.images else "all-linear", None, "patterns", "rslora", "rank-1"]
     texts = [spelt(case.text, server.model_type)] * 5
-    sampling = {"max_new_tokens": 60, "temperature": 1, "sampling_seed": 0}
+    sampling = {"max_new_tokens": 24, "temperature": 1, "sampling_seed": 0}
     body = generate_body(texts, sampling=sampling, lora_path=names)
     body["image_data"] = [[data_url(image) for image in case.images]] * 5
     undisturbed = [answer["output_ids"] for answer in server.post(body).json()]
-    worker, last = server.info()["engine_pids"][0], {}
-    for event in server.events(body):
-        if not last:
-            os.kill(worker, signal.SIGKILL)
-        last[event["index"]] = event["output_ids"]
+    events = server.events(body)
+    with brake.held(after=8, asking=0):
+        next(events)
+        os.kill(server.info()["engine_pids"][0], signal.SIGKILL)
+    last = {event["index"]: event["output_ids"] for event in events}
     assert [last[index] for index in range(5)] == undisturbed
     assert server.info()["engine_restarts"] == 1

@@ -10,6 +10,7 @@ import pytest
 
 from mmserve.drills.drill import run_drill
 from mmserve.drills.scenarios import scenarios
+from tests import brake
 from tests.adapters.making import make_adapter
 from tests.checkpoints import picture
 from tests.parallel.traffic import SHORT, undisturbed
@@ -107,9 +108,11 @@ def test_the_requests_of_a_killed_replica_go_on_in_the_other(server):
     streams = [Stream(server, body | {"data_parallel_rank": 1}, repeat=True) for body in SHORT]
     for stream in streams:
         stream.wait_for_more()
-    for pid in victim["keeper_pids"] + victim["standby_pids"] + victim["engine_pids"]:
-        os.kill(pid, signal.SIGKILL)
-    server.wait_for(lambda _: since.restarts)
+    with brake.held(after=1, asking=0):  # or all might be between two answers
+        server.wait_for(lambda info: info["live_requests"] == len(streams))
+        for pid in victim["keeper_pids"] + victim["standby_pids"] + victim["engine_pids"]:
+            os.kill(pid, signal.SIGKILL)
+        server.wait_for(lambda _: since.restarts)
     assert server.http.get("/ready").status_code == 200
     for stream, answer in zip(streams, answers, strict=True):
         stream.wait_for_more()

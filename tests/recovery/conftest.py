@@ -35,7 +35,7 @@ def server(rigged_server, undisturbed):
     """Each test finds a standby ready, and must leave nothing behind."""
     server = rigged_server
     rig.wait_for_standby(server)
-    before, logged = rig.holdings(server), len(server.log)
+    before, logged = rig.holdings_at_rest(server), len(server.log)
     yield server
     print(server.log[logged:])
     server.assert_everything_came_back()

@@ -111,6 +111,20 @@ def holdings(server):
     return counts
 
 
+def holdings_at_rest(server):
+    """Once the last request's files are closed, and each decoder holds its one spare block."""
+    readings = [None]
+
+    def has_settled():
+        readings.append(now := holdings(server))
+        blocks = sum(count for name, count in now.items() if "mmserve-pixels" in name)
+        return now == readings[-2] and blocks == len(server.info()["decoder_pids"])
+
+    server.assert_everything_came_back()
+    wait_until(has_settled)
+    return readings[-1]
+
+
 class Since:
     """What has happened to a server since this was made."""
 
