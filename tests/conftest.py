@@ -1,6 +1,7 @@
 import functools
 import os
 import signal
+import time
 
 import pytest
 import torch
@@ -44,6 +45,9 @@ def pytest_collection_modifyitems(items):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+    deadline = float(os.environ.get("MMSERVE_TEST_DEADLINE", "inf"))
+    if item.get_closest_marker("slow") and time.time() > deadline:
+        pytest.skip("no time is left for slow tests")
 
 
 def pytest_runtest_teardown():

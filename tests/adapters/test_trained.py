@@ -1,6 +1,7 @@
 """An adapter that PEFT really trains on a published model."""
 
 import peft
+import pytest
 import torch
 from huggingface_hub import snapshot_download
 
@@ -31,6 +32,7 @@ def train(folder):
     model.save_pretrained(folder)
 
 
+@pytest.mark.slow
 def test_the_learnt_answer_comes_only_with_the_adapter(tmp_path):
     train(tmp_path)
     with serve(SMOLLM, f"--lora-paths=walrus={tmp_path}") as server:

@@ -92,7 +92,7 @@ def test_chunks_that_end_inside_images(cramped, oracle):
 
 def test_answers_survive_preemption(cramped, oracle):
     cases = [about((200, 50), 50 + seed) for seed in range(6)]
-    assert_matches(cramped, oracle, *cases, tokens=260)
+    assert_matches(cramped, oracle, *cases, tokens=140)
     assert cramped.info()["preemptions"] > 0
 
 

@@ -82,6 +82,7 @@ def endless(has_hung_up):
         has_hung_up.set()
 
 
+@pytest.mark.slow
 def test_a_visit_to_a_real_model_outlasts_a_broken_file(browser, checkpoint, tmp_path):
     (broken := tmp_path / "broken.png").write_text("hello")
     with Image.open(HOUSE) as house:

@@ -53,7 +53,7 @@ def files_in(package):
     return {file.relative_to(package): file.read_bytes() for file in found if file.is_file()}
 
 
-@pytest.mark.parametrize("requirement", [wheel, git_url])
+@pytest.mark.parametrize("requirement", [wheel, pytest.param(git_url, marks=pytest.mark.slow)])
 def test_an_install_serves_an_image(requirement, source, server, checkpoint, tmp_path):
     home = tmp_path / "venv"
     venv.create(home, symlinks=True)
