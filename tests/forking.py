@@ -107,6 +107,5 @@ def _be_child(module, descriptor, front):
     signal.set_wakeup_fd(-1)
     os.closerange(3, descriptor)
     os.closerange(descriptor + 1, os.sysconf("SC_OPEN_MAX"))
-    if module == brake.WORKER:
-        brake.fit()
+    brake.fit([module])
     importlib.import_module("mmserve.ipc.bootstrap").main(module, descriptor, front)

@@ -5,10 +5,12 @@ import sys
 from pathlib import Path
 
 VARIABLE = "MMSERVE_TEST_BRAKE"
-WORKER = "mmserve.runner.worker"
+_WORKER = "mmserve.runner.worker"
 
 
-def fit():
+def fit(command):
+    if _WORKER not in command or VARIABLE not in os.environ:
+        return
     from mmserve.engine.scheduler import Scheduler
 
     groups = Scheduler._groups
@@ -27,5 +29,4 @@ def _free_to_go(sequences):
     ]
 
 
-if WORKER in sys.orig_argv and VARIABLE in os.environ:
-    fit()
+fit(sys.orig_argv)
