@@ -26,6 +26,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+# Each shares most of its code with a family whose tests always run.
+_NEAR_TWINS = ("llava-siglip", "llava-onevision", "smolvlm", "qwen2-vl", "qwen2.5-vl")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Tests that share a server go to one worker: a file's, or one model's within a file."""
@@ -33,6 +37,8 @@ def pytest_collection_modifyitems(items):
         folder = item.path.parent.name
         parameters = item.callspec.params if hasattr(item, "callspec") else {}
         model = parameters.get("folder") or parameters.get("family") or ""
+        if model in _NEAR_TWINS:
+            item.add_marker(pytest.mark.slow)
         group = (
             folder
             if folder in ("api", "deploy", "recovery", "tools")

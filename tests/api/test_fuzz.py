@@ -87,6 +87,7 @@ def mutated(body, draw):
 @pytest.mark.parametrize(
     ("path", "body"), SEEDS, ids=["text", "batch", "chat", "tools", "completions", "responses"]
 )
+@pytest.mark.slow
 def test_mutated_requests(server, bystander, path, body):
     assert server.post(body, path).is_success
     draw, statuses = random.Random(0), set()

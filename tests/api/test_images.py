@@ -79,6 +79,7 @@ def test_a_bad_image_is_refused_and_named(server, source, cause):
     assert_refused(server.post(body, CHAT), "messages[0].content[1].image_url", cause)
 
 
+@pytest.mark.slow
 def test_a_50_megapixel_photograph_works(server):
     photo = jpeg(picture(1020, 768).resize((8160, 6144), Image.Resampling.NEAREST))
     response = server.post(chat_body(image_part(encoded(photo))), CHAT)

@@ -12,6 +12,8 @@ from tests.deploy.streams import CHATS, answer, assert_whole, cut_short, held_st
 from tests.recovery.rig import assert_gone, wait_until
 from tests.servers import generate_body
 
+pytestmark = pytest.mark.slow
+
 POISONED = chat_body(image_part(), POISON, temperature=1)
 
 

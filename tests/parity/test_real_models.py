@@ -83,6 +83,7 @@ class Receipt(pydantic.BaseModel):
     total: float
 
 
+@pytest.mark.slow
 def test_smolvlm_reads_a_receipt_into_a_pydantic_model(smolvlm):
     client = openai.OpenAI(base_url=f"{smolvlm[0].url}/v1", api_key="unused", max_retries=0)
     with Image.open(Path(__file__).parents[2] / "assets" / "receipt.png") as receipt:

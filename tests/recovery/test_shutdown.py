@@ -21,6 +21,7 @@ def probes(server):
     return [server.http.get(path).status_code for path in paths]
 
 
+@pytest.mark.slow
 def test_sigterm_drains_the_running_requests_even_through_a_recovery(checkpoint, undisturbed):
     with serve_with_standby(checkpoint("llava"), "--drain-timeout=300", forked=False) as server:
         assert probes(server) == [200, 200, 200]

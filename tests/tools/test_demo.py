@@ -20,6 +20,8 @@ from tests.tools.browser import Visitor, chromium
 from tests.tools.commands import HOUSE, MMSERVE, running, survivors
 from tests.tools.peers import DONE, answer, ending, event, piece, scripted_peer
 
+pytestmark = pytest.mark.slow
+
 SHAPES = HOUSE.with_name("shapes.png")
 MARKUP = '<img src=x class="injected"> ![a](/x) [b](/y) <http://127.0.0.1/z> ${1+1} {{value}}'
 
@@ -82,7 +84,6 @@ def endless(has_hung_up):
         has_hung_up.set()
 
 
-@pytest.mark.slow
 def test_a_visit_to_a_real_model_outlasts_a_broken_file(browser, checkpoint, tmp_path):
     (broken := tmp_path / "broken.png").write_text("hello")
     with Image.open(HOUSE) as house:
