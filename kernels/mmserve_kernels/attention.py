@@ -12,7 +12,7 @@ from mmserve_kernels import attention_shapes
 from mmserve_kernels.attention_batch import AttentionBatch
 from mmserve_kernels.attention_decode import launch_decode
 from mmserve_kernels.attention_prefill import launch_prefill
-from mmserve_kernels.attention_shapes import QUERY_TILE, DecodeShape, PrefillShape, with_fallback
+from mmserve_kernels.attention_shapes import QUERY_TILE, with_fallback
 from mmserve_kernels.attention_twin import paged_attention_torch
 from mmserve_kernels.device import device_limits
 from mmserve_kernels.fallback import kernel_or_twin, launch_first
@@ -53,18 +53,16 @@ def paged_attention_triton(
     scale: float,
     window: int | None,
     out: Tensor,
-    decode_shape: DecodeShape | None = None,
-    prefill_shape: PrefillShape | None = None,
 ) -> None:
     decodes, counts, pages = batch.decodes, batch.counts, batch.pages
     (_, heads, head_size), room = q.shape, device_limits(q.device).shared_memory
     if batch.tiles.shape[0]:
-        prefill_shape = prefill_shape or attention_shapes.prefill_shape(head_size, q.dtype, room)
+        prefill_shape = attention_shapes.prefill_shape(head_size, q.dtype, room)
         launch = partial(launch_prefill, q, keys, values, batch, scale, window, out)
         launch_first("prefill attention", with_fallback(prefill_shape), launch, q.device)
     if decodes.shape[0]:
         group = heads // keys.shape[1]
-        decode_shape = decode_shape or attention_shapes.decode_shape(
+        decode_shape = attention_shapes.decode_shape(
             head_size, group, q.dtype, room, keys.itemsize == 1
         )
         launch = partial(launch_decode, q, keys, values, decodes, counts, pages, scale, window, out)

@@ -13,6 +13,8 @@ DECODER_PREFIX = re.compile(r"^(model\.|language_model\.|text_model\.)+")
 
 
 class Rope(Struct, frozen=True):
+    """The fields of the kernels' `Rotary`, which the front may not import."""
+
     frequencies: tuple[float, ...]
     axes: tuple[int, ...] = ()
     """If a position is a time, a row and a column: the one that goes with each frequency."""

@@ -81,8 +81,10 @@ class WholeEncoder:
         if is_whole and (every_level := self._graphs.run(stream, packing, adapters)) is not None:
             self._pool.index_copy_(1, self._places(images), every_level)
             return
-        for level, features in self._tower.advance(stream, packing, layers, adapters).items():
-            self._pool[level].index_copy_(0, self._places(images), features)
+        if levels := self._tower.advance(stream, packing, layers, adapters):
+            places = self._places(images)
+            for level, features in levels.items():
+                self._pool[level].index_copy_(0, places, features)
         if layers.stop < self._tower.depth:
             afters = stream.split([len(state) for state in before])
             for image, state, after in zip(images, before, afters, strict=True):
