@@ -22,7 +22,7 @@ class _Best(NamedTuple):
         return cls(to_host(ids), to_host(values))
 
     def rows(self, counts: Iterable[int]) -> list[TopLogprobs | None]:
-        """Through NumPy, where a row costs a tenth of what indexing a tensor does."""
+        """Through NumPy, since indexing a tensor for each row would stall the step."""
         ids, logprobs = self.ids.numpy(), self.logprobs.numpy()
         return [
             list(zip(ids[at, :n].tolist(), logprobs[at, :n].tolist(), strict=True)) if n else None
