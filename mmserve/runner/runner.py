@@ -220,6 +220,9 @@ class ModelRunner:
             tokens = torch.tensor([sequence.tokens[at] for at in positions])
             logits = self._logits_of(to_device(rows, self._device))
             outcome.add_scores(sequence, positions, to_device(tokens, self._device), logits)
+            # The sampler checks only a chunk's last logits, so those are made to fail with these.
+            last = self._residual[first_token + chunk.end - chunk.start - 1]
+            last.masked_fill_(~logits.isfinite().all(), torch.nan)
 
     def _set_history(self, sequence: Sequence) -> None:
         """Counts the tokens so far, in the sampler's format. From here on the sampler counts."""
