@@ -29,6 +29,7 @@ class Sender:
         self._reading, self._freed = asyncio.Lock(), asyncio.Event()
         self._bytes = self._replies = self._awaited = 0
         self._postponed: str | None = None
+        self._replies_when_postponed: int | None = None
 
     async def run(self, concurrency: int) -> None:
         """Raises CallFailed if a row is left without a line."""
@@ -79,10 +80,13 @@ class Sender:
                 await asyncio.sleep(_PAUSES[1] * random.uniform(0.5, 1.5))
                 continue
             is_spent = failures == len(_PAUSES)
-            if status in _NO_ACCESS or (is_spent and self._replies == replies_at_first):
+            # It takes two rows to show that the server is at fault, or one could block the rest.
+            is_silent = self._replies == replies_at_first == self._replies_when_postponed
+            if status in _NO_ACCESS or (is_spent and is_silent):
                 raise CallFailed(reason)
             if is_spent:
                 self._postponed = f"{row.custom_id!r}: {reason}"
+                self._replies_when_postponed = self._replies
                 return None
             await asyncio.sleep(_PAUSES[failures])
             failures += 1

@@ -247,11 +247,17 @@ def test_only_a_final_failure_gets_a_line(job, out, echo):
         return Refusal(statuses.pop(), b'{"error": "no"}') if statuses else echoed(body)
 
     echo.reply = reply
-    command = [*job(map(request, ["busy", "bad", "bug", "down"])), "--concurrency=1"]
+    command = [*job(map(request, ["busy", "down", "bad", "bug"])), "--concurrency=1"]
     assert "no (HTTP 503). 3 of 4 rows" in refusal(*command)
     run(*command)
     outcomes = [result["text"] or result["error"]["code"] for result in results(out)]
     assert outcomes == ["busy", "refused", "server_error", "down"]
+
+
+def test_a_job_stops_at_the_second_row_that_a_silent_server_fails(job, out, echo):
+    echo.reply = lambda body: Refusal(503, b'{"error": "no"}')
+    assert "0 of 4 rows" in refusal(*job(map(request, "abcd")), "--concurrency=1")
+    assert {asked(body) for body in echo.bodies} == {"a", "b"}
 
 
 def test_rows_in_flight_are_bounded_in_bytes(job, out, echo, monkeypatch):
