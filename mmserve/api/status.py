@@ -84,6 +84,7 @@ def _server_info(service: Service) -> dict[str, Any]:
         "served_model_name": service.settings.model_name,
         "context_length": service.checkpoint.spec.context_length,
         "decoder_pids": service.decoders.pids,
+        "video_decoder_pids": service.decoders.videos.pids,
         "grammar_pids": service.grammars.pids,
         "live_requests": service.quota.requests,
         "live_request_bytes": service.quota.bytes,

@@ -110,6 +110,8 @@ def test_a_video_that_breaks_its_decoder_holds_up_no_image(server):
     hanging.join()
     assert "--video-timeout" in error_of(replies[0], 400)
     assert server.post(about(URLS)).status_code == 200
+    info = server.info()
+    assert info["video_decoder_pids"] and info["video_decoder_pids"] != info["decoder_pids"]
 
 
 def test_no_file_shares_a_videos_place_in_the_caches(server, checkpoint):
