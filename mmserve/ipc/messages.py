@@ -1,6 +1,7 @@
 """Every record that passes between the front and the keeper, a worker or the adapters' reader."""
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -61,10 +62,7 @@ class Room(Message):
 
 
 class Boot(Message):
-    """To the keeper or a worker. A worker's first descriptor is its flight recorder.
-
-    The store's follow. Then a rank has its group's rendezvous, and its links for cues.
-    """
+    """To the keeper, or to a worker with its `Handed` descriptors."""
 
     settings: Settings
     spec: ModelSpec
@@ -73,6 +71,25 @@ class Boot(Message):
     budget_bytes: int | None = None
     """None is all that the settings allow."""
     on_nccl: bool = False
+
+
+class Handed(NamedTuple):
+    """The descriptors that come with a worker's `Boot`."""
+
+    recorder: int
+    store: Sequence[int]
+    """The weights and the pool, if a keeper has them."""
+    ties: Sequence[int]
+    """For a rank, its group's rendezvous and then its links for cues."""
+
+    def flatten(self) -> list[int]:
+        return [self.recorder, *self.store, *self.ties]
+
+    @classmethod
+    def of(cls, boot: Boot, descriptors: list[int]) -> "Handed":
+        recorder, *rest = descriptors
+        blocks = 2 if boot.store else 0
+        return cls(recorder, rest[:blocks], rest[blocks:])
 
 
 class Loading(Message):

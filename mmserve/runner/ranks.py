@@ -9,20 +9,20 @@ import os
 import socket
 import time
 from queue import SimpleQueue
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
 from mmserve.faults import Fault
 from mmserve.ipc.channel import Channel, close_all
-from mmserve.ipc.messages import Boot, Cue, Message, ToWorker
+from mmserve.ipc.messages import Boot, Cue, Handed, Message, ToWorker
 from mmserve.runner import group
 from mmserve.runner.group_runner import GroupRunner
 from mmserve.runner.injector import FaultyRunner
 from mmserve.runner.last_words import last_words
 from mmserve.runner.placement import await_boot
 from mmserve.runner.runner import ModelRunner
-from mmserve.runner.worker import Filled, Worker
+from mmserve.runner.worker import Filled, Mail, Worker
 
 
 def main(sock: socket.socket) -> None:
@@ -30,7 +30,8 @@ def main(sock: socket.socket) -> None:
     with last_words(channel), torch.inference_mode():
         boot, descriptors = await_boot(channel)
         assert boot.spec.shard
-        rank = (_Follower if boot.spec.shard.rank else _Leader)(channel, boot, descriptors)
+        role = _Follower if boot.spec.shard.rank else _Leader
+        rank = role(channel, boot, Handed.of(boot, descriptors))
         close_all(descriptors)
         rank.run()
 
@@ -40,11 +41,11 @@ class _FaultyGroupRunner(FaultyRunner, GroupRunner):
 
 
 class _Rank(Worker):
-    def __init__(self, channel: Channel, boot: Boot, descriptors: list[int]) -> None:
-        self._rendezvous, *links = descriptors[3 if boot.store else 1 :]
+    def __init__(self, channel: Channel, boot: Boot, handed: Handed) -> None:
+        self._rendezvous, *links = handed.ties
         self._links = [Channel(socket.socket(fileno=os.dup(link)), Cue) for link in links]
         self._on_nccl, self._now = boot.on_nccl, 0.0
-        super().__init__(channel, boot, descriptors)
+        super().__init__(channel, boot, handed)
         self._scheduler.batch_cap.clock = self._scheduler.budget.clock = lambda: self._now
 
     def _build_runner(self, faults: list[Fault]) -> ModelRunner:
@@ -62,7 +63,7 @@ class _Leader(_Rank):
         self._cue("turn")
         return super()._turn()
 
-    def _handle(self, message: Any) -> None:
+    def _handle(self, message: Mail) -> None:
         self._cue("filled" if isinstance(message, Filled) else "message")
         super()._handle(message)
 
@@ -78,8 +79,8 @@ class _Leader(_Rank):
 
 
 class _Follower(_Rank):
-    def __init__(self, channel: Channel, boot: Boot, descriptors: list[int]) -> None:
-        super().__init__(channel, boot, descriptors)
+    def __init__(self, channel: Channel, boot: Boot, handed: Handed) -> None:
+        super().__init__(channel, boot, handed)
         self._filled = SimpleQueue()  # apart, since only each kind's own order is the leader's
 
     def _report(self, message: Message) -> None:

@@ -1,5 +1,6 @@
 """What outlives a worker: the weights, and the pools of KV, features, history and adapters."""
 
+from collections.abc import Sequence
 from math import prod
 
 import numpy as np
@@ -65,7 +66,7 @@ class Store:
         return SharedStore(plan, store._checksum), descriptors
 
     @classmethod
-    def attach(cls, spec: ModelSpec, shared: SharedStore, descriptors: list[int]) -> "Store":
+    def attach(cls, spec: ModelSpec, shared: SharedStore, descriptors: Sequence[int]) -> "Store":
         model, plan = Model(spec), shared.plan
         sizes, device = _block_sizes(spec, plan, model), torch.device(plan.device)
         weights = shared_memory.map_block(descriptors[0], sizes[0], device, writable=False)

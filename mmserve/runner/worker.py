@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -27,6 +27,7 @@ from mmserve.ipc.messages import (
     Boot,
     DropAdapter,
     FlushCaches,
+    Handed,
     Loading,
     Mask,
     Message,
@@ -61,25 +62,28 @@ class Filled(NamedTuple):
     adapter_slot: int
 
 
+Mail = Message | _Uploaded | Mapped | Filled
+
+
 def main(sock: socket.socket) -> None:
     channel = Channel(sock, ToWorker)
     with last_words(channel), torch.inference_mode():
         boot, descriptors = await_boot(channel)
-        worker = Worker(channel, boot, descriptors)
+        worker = Worker(channel, boot, Handed.of(boot, descriptors))
         close_all(descriptors)
         worker.run()
 
 
 class Worker:
-    def __init__(self, channel: Channel, boot: Boot, descriptors: list[int]) -> None:
-        self._channel, self._recorder = channel, Recorder(descriptors[0])
+    def __init__(self, channel: Channel, boot: Boot, handed: Handed) -> None:
+        self._channel, self._recorder = channel, Recorder(handed.recorder)
         device = select_device(boot.store.plan.device if boot.store else boot.settings.device)
         if device.type == "cuda":
             torch.cuda.set_stream(torch.cuda.Stream())  # the default one cannot be captured
         else:
             torch.set_num_threads(max(1, torch.get_num_threads() // boot.settings.seats))
         if boot.store:
-            self._store = Store.attach(boot.spec, boot.store, descriptors[1:])
+            self._store = Store.attach(boot.spec, boot.store, handed.store)
         else:
             self._store = Store.load(boot, channel)
         self._runner = self._build_runner(parse_faults(boot.settings.inject_fault))
@@ -98,7 +102,7 @@ class Worker:
         self._uploader = Uploader(device)
         self._adapters: dict[bytes, Mapped] = {}
         self._filler = ThreadPoolExecutor(1, initializer=select_device, initargs=(str(device),))
-        self._inbox: SimpleQueue[Any] = SimpleQueue()
+        self._inbox: SimpleQueue[Mail] = SimpleQueue()
         self._filled = self._inbox
 
     def run(self) -> None:
@@ -140,7 +144,7 @@ class Worker:
             while True:
                 self._inbox.put(self._receive())
 
-    def _receive(self) -> Any:
+    def _receive(self) -> Mail:
         message, descriptors = self._channel.receive()
         if isinstance(message, Pixels):
             message = _Uploaded(message.digest, self._uploader.upload(descriptors[0], message.size))
@@ -158,7 +162,7 @@ class Worker:
             self._runner.adapters.fill(slot, adapter)
             self._filled.put(Filled(slot))
 
-    def _handle(self, message: Any) -> None:
+    def _handle(self, message: Mail) -> None:
         match message:
             case Submit():
                 self._engine.submit(message)

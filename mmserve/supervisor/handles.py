@@ -21,6 +21,7 @@ from mmserve.ipc.messages import (
     Fatal,
     FromKeeper,
     FromWorker,
+    Handed,
     Loading,
     MemoryPlan,
     Message,
@@ -192,7 +193,8 @@ class Worker(_Ranks):
             ties = _tie_together(len(boots), ours)
             for index, rank in enumerate(self._ranks):
                 store = stores[index] if stores else []
-                rank.channel.send(boots[index], [self._recorder_descriptor, *store, *ties[index]])
+                handed = Handed(self._recorder_descriptor, store, ties[index])
+                rank.channel.send(boots[index], handed.flatten())
         self._watches = [
             asyncio.create_task(self._share_fate(follower, rank))
             for rank, follower in enumerate(self._followers, 1)
