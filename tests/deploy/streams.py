@@ -1,13 +1,11 @@
 """Chats about images, streamed through whatever stands before the servers."""
 
-import threading
-from contextlib import closing, contextmanager
-
-import httpx
+from contextlib import contextmanager
 
 from tests import brake
 from tests.api.traffic import CHAT, NO_POISON, chat_body, image_part
 from tests.checkpoints import picture
+from tests.reading import Reader
 from tests.recovery.rig import wait_until
 from tests.servers import data_url
 
@@ -19,36 +17,17 @@ CHATS = [
 ]
 
 
-class Stream:
+class Stream(Reader):
     """What a client sees: text, then a finish reason and [DONE], or else an error."""
 
     def __init__(self, front, body):
-        self.text, self.id, self.finish_reason, self.error = "", None, None, None
-        self._leaving = False
-        self._thread = threading.Thread(target=self._read, args=(front, body), daemon=True)
-        self._thread.start()
+        self.text, self.id, self.finish_reason = "", None, None
+        super().__init__(front, body, CHAT)
 
-    @property
-    def is_open(self):
-        return self._thread.is_alive()
-
-    def leave(self):
-        self._leaving = True
-
-    def _read(self, front, body):
-        try:
-            with closing(front.events(body, CHAT)) as events:
-                for event in events:
-                    if self._leaving:
-                        return
-                    if "error" in event:
-                        self.error = event["error"]
-                        continue
-                    (choice,) = event["choices"]
-                    self.text += choice["delta"].get("content") or ""
-                    self.id, self.finish_reason = event["id"], choice["finish_reason"]
-        except (AssertionError, httpx.HTTPError) as error:
-            self.error = error
+    def _take(self, event):
+        (choice,) = event["choices"]
+        self.text += choice["delta"].get("content") or ""
+        self.id, self.finish_reason = event["id"], choice["finish_reason"]
 
 
 def answer(front, body):

@@ -1,14 +1,12 @@
 """Streams that are in flight while something goes wrong."""
 
-import threading
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from signal import SIGSTOP
-
-import httpx
 
 from tests import brake
 from tests.checkpoints import picture
 from tests.parity.comparing import DEVICE
+from tests.reading import Reader
 from tests.recovery.rig import (
     POISON,
     SAMPLER_POISON,
@@ -34,22 +32,12 @@ BYSTANDERS = [
 ]
 
 
-class Stream:
-    """Reads a streamed answer on a thread of its own."""
-
+class Stream(Reader):
     def __init__(self, server, body, repeat=False):
         """With `repeat` it asks again and again, and so outlasts a fault on any machine."""
         self.ids, self.text = [], ""
-        self.error = None
-        """The error event, or the exception with which the connection broke."""
-        self._earlier, self._received = [], 0
-        self._repeat, self._leaving = repeat, False
-        self._thread = threading.Thread(target=self._run, args=(server, body), daemon=True)
-        self._thread.start()
-
-    @property
-    def is_open(self):
-        return self._thread.is_alive()
+        self._earlier, self._received, self._repeat = [], 0, repeat
+        super().__init__(server, body)
 
     def wait_for_more(self, tokens=_TOKENS_AROUND_A_FAULT):
         goal = self._received + tokens
@@ -60,9 +48,6 @@ class Stream:
         wait_until(lambda: not self.is_open, seconds=300)
         return self
 
-    def leave(self):
-        self._leaving = True
-
     def assert_follows(self, answer):
         assert self.error is None
         for ids, text in list(self._earlier):
@@ -71,28 +56,18 @@ class Stream:
         assert ids == answer["output_ids"][: len(ids)]
         assert answer["text"].startswith(self.text)
 
-    def _run(self, server, body):
-        try:
-            self._read(server, body)
-            while self._repeat and not (self._leaving or self.error):
-                self._earlier.append((self.ids, self.text))
-                self.ids, self.text = [], ""
-                self._read(server, body)
-        except (AssertionError, httpx.HTTPError) as error:
-            self.error = error
+    def _read(self):
+        super()._read()
+        while self._repeat and not (self._leaving or self.error):
+            self._earlier.append((self.ids, self.text))
+            self.ids, self.text = [], ""
+            super()._read()
 
-    def _read(self, server, body):
-        with closing(server.events(body)) as events:
-            for event in events:
-                if self._leaving:
-                    return
-                if "error" in event:
-                    self.error = event["error"]
-                    continue
-                assert event["output_ids"][: len(self.ids)] == self.ids, "a token changed"
-                assert event["text"].startswith(self.text), "text was taken back"
-                self._received += len(event["output_ids"]) - len(self.ids)
-                self.ids, self.text = event["output_ids"], event["text"]
+    def _take(self, event):
+        assert event["output_ids"][: len(self.ids)] == self.ids, "a token changed"
+        assert event["text"].startswith(self.text), "text was taken back"
+        self._received += len(event["output_ids"]) - len(self.ids)
+        self.ids, self.text = event["output_ids"], event["text"]
 
 
 def frozen_streams(server):
