@@ -1,10 +1,9 @@
 """In 16 bits and through the CUDA graphs, we are about as near to fp32 as transformers is."""
 
 import pytest
-import torch
 
 from tests.checkpoints import VISION_MODELS, Oracle, picture
-from tests.parity.comparing import Case, ask
+from tests.parity.comparing import Case, ask, assert_rounds_like_transformers
 from tests.servers import serve
 
 pytestmark = pytest.mark.gpu
@@ -26,19 +25,6 @@ def test_our_rounding_error_is_like_that_of_transformers(checkpoint, name, dtype
     with serve(folder, *flags, device="cuda", standby=True) as server:
         answers = ask(server, cases[:1], 24, top_logprobs_num=20)
         answers += ask(server, cases[1:], 24, top_logprobs_num=20)
-
-    exact, rounded = Oracle(folder), Oracle(folder, getattr(torch, dtype), "cuda")
-    our_errors, their_errors = [], []
-    for case, answer in zip(cases, answers, strict=True):
-        top = answer["meta_info"]["output_top_logprobs"]
-        ours = torch.tensor([[entry[0] for entry in entries] for entries in top])
-        ids = torch.tensor([[entry[1] for entry in entries] for entries in top])
-        truth = exact.logprobs_along(*case, answer["output_ids"]).gather(1, ids)
-        theirs = rounded.logprobs_along(*case, answer["output_ids"]).gather(1, ids)
-        our_errors.append(ours - truth)
-        their_errors.append(theirs - truth)
-    ours, theirs = (
-        torch.cat(errors).square().mean().sqrt() for errors in (our_errors, their_errors)
-    )
-    print(f"RMS logprob error of {name} in {dtype}: ours {ours:.5f}, transformers {theirs:.5f}")
-    assert ours <= 1.3 * theirs
+    oracle = Oracle(folder)
+    inputs = [oracle.inputs(*case) for case in cases]
+    assert_rounds_like_transformers(answers, inputs, folder, dtype)

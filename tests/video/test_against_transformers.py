@@ -1,4 +1,4 @@
-"""Every family with video against transformers' own video processor and model, in fp32."""
+"""Every family with video against transformers' own video processor and model."""
 
 import json
 import multiprocessing
@@ -19,7 +19,7 @@ from mmserve_vision.layout import Footage
 from mmserve_vision.video.base import Pace
 from tests.checkpoints import QWEN_MODELS, Oracle, picture, spelt
 from tests.checkpoints.published_qwen import PUBLISHED, save_published
-from tests.parity.comparing import DEVICE, assert_is_greedy
+from tests.parity.comparing import DEVICE, assert_is_greedy, assert_rounds_like_transformers
 from tests.servers import data_url, serve
 from tests.video import torchvision_process as theirs
 from tests.video.films import decode, encode, file_url, frame_urls, frames_of
@@ -103,6 +103,25 @@ def test_lists_of_frames_among_images(model):
         inputs = model.inputs(text, images, videos, fps, WHOLE)
         options = {"video_data": video_data, "mm_processor_kwargs": {"fps": fps}}
         model.assert_matches(inputs, text, images, **options)
+
+
+@pytest.mark.gpu
+def test_in_bfloat16_our_rounding_error_is_like_that_of_transformers(model):
+    text, videos = "<video>What moved?", [frames_of(150, 110, 4, seed) for seed in range(12)]
+    flags = "--dtype=bfloat16", "--max-total-tokens=8192", "--max-running-requests=16"
+    with serve(model.folder, *flags, "--max-video-tokens=400", device=DEVICE) as server:
+        answers = [
+            server.generate(
+                spelt(text, server.model_type),
+                sampling={"max_new_tokens": 24},
+                video_data=[{"url": frame_urls(video)}],
+                return_logprob=True,
+                top_logprobs_num=20,
+            )
+            for video in videos
+        ]
+    inputs = [model.inputs(text, [], [video], 2.0, WHOLE) for video in videos]
+    assert_rounds_like_transformers(answers, inputs, model.folder, "bfloat16")
 
 
 @pytest.mark.skipif(not IS_MENDED, reason="this release of transformers is wrong here")
