@@ -64,7 +64,7 @@ class Engine:
         return Stream(partial(self._start, True, messages, options))
 
     def generate(self, prompt: Prompt, **options: Any) -> Answer:
-        """Continues raw text or token ids, in which `<image>` marks each image."""
+        """Continues raw text or token ids, in which the model's marker stands for each image."""
         return _wait(self._start(False, prompt, options))
 
     async def agenerate(self, prompt: Prompt, **options: Any) -> Answer:
