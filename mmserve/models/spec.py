@@ -110,6 +110,10 @@ class ModelSpec(Struct, frozen=True, kw_only=True):
     def two_way_rows(self) -> int:
         return self.vision.two_way_rows if self.vision else 0
 
+    @property
+    def is_fp8(self) -> bool:
+        return bool(self.quantization and self.quantization.is_fp8)
+
 
 class Block(Struct, frozen=True, array_like=True):
     """Where in an adapter's values one layer's are."""

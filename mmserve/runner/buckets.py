@@ -16,6 +16,8 @@ MAX_GRAPH_SQUARES = 1024
 
 _ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, HEAD_ROWS)
 _TOKENS = (32, *range(64, 1024, 64), *range(1024, MAX_GRAPH_TOKENS + 1, 128))
+# On an H100, cuBLAS picks slower 16-bit kernels for most multiples of 64 than for one row less.
+_UNROUND_TOKENS = tuple(size - 1 if size > 256 and size % 256 else size for size in _TOKENS)
 _TILES = (1, 2, 4, 8, 16)
 _SPARE_QUERY_TILES = 16  # each prompt in a step may end in a partial one
 
@@ -29,13 +31,15 @@ class Shape(NamedTuple):
 
 
 class Buckets:
-    def __init__(self, rows: int, step_tokens: int, tower_tiles: int, pads: bool) -> None:
+    def __init__(
+        self, rows: int, step_tokens: int, tower_tiles: int, pads: bool, is_fp8: bool = False
+    ) -> None:
         self._pads = pads
         self.rows = _up_to(_ROWS, rows)
         self.tiles = [size for size in _TILES if size <= tower_tiles]
         self.shapes = [Shape(size, size, 0) for size in self.rows] + [
             Shape(size, min(size, rows), size // QUERY_TILE + _SPARE_QUERY_TILES)
-            for size in _up_to(_TOKENS, step_tokens)
+            for size in _up_to(_TOKENS if is_fp8 else _UNROUND_TOKENS, step_tokens)
         ]
 
     @property

@@ -175,10 +175,9 @@ def _worker_table(
 
 
 def _require_fp8(spec: ModelSpec, fp8_cache: bool, device: torch.device) -> None:
-    fp8_weights = spec.quantization and spec.quantization.is_fp8
-    if (fp8_weights or fp8_cache) and (found := torch.cuda.get_device_capability(device)) < (8, 9):
+    if (spec.is_fp8 or fp8_cache) and (found := torch.cuda.get_device_capability(device)) < (8, 9):
         raise StartupError(
-            f"{'FP8 weights need' if fp8_weights else '--kv-cache-dtype fp8 needs'} a GPU of "
+            f"{'FP8 weights need' if spec.is_fp8 else '--kv-cache-dtype fp8 needs'} a GPU of "
             f"compute capability 8.9 or more, but {torch.cuda.get_device_name(device)} has "
             f"{found[0]}.{found[1]}. Serve in 16 bits, or use a GPTQ or AWQ checkpoint"
         )

@@ -41,7 +41,7 @@ class ModelRunner:
         self._store, self._decoder, self._device = store, store.model.decoder, store.device
         plan, spec, device = store.plan, store.spec.decoder, store.device
         self._buckets = Buckets(
-            plan.rows, plan.most_tokens, plan.tower_tiles, device.type == "cuda"
+            plan.rows, plan.most_tokens, plan.tower_tiles, device.type == "cuda", store.spec.is_fp8
         )
         self._graphs = Graphs()
         self._inputs = Inputs(store, self._buckets)

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from tests.checkpoints import TEXT_MODELS, Oracle
-from tests.parity.comparing import DEVICE, TOLERANCE, Case, ask, assert_matches
+from tests.parity.comparing import DEVICE, TOLERANCE, Case, ask, assert_is_greedy, assert_matches
 from tests.servers import serve
 
 STORY = "It was a dark night, and the rain fell in torrents, except at occasional intervals. "
@@ -70,3 +70,14 @@ def test_penalties_count_prompt_and_output_also_after_preemption(server, oracle)
             counts = torch.bincount(output[0, :index], minlength=len(scores))
             scores -= 0.5 * counts + 0.25 * (counts > 0)
             assert token == scores[: len(oracle.tokenizer)].argmax()
+
+
+def test_steps_at_the_edges_of_their_graphs(checkpoint):
+    folder, lengths = checkpoint("llama"), (257, 319, 320, 511, 512, 831, 832, 1151, 1152)
+    flags = ("--chunked-prefill-size=2048", "--max-total-tokens=2048", "--disable-radix-cache")
+    oracle = Oracle(folder)
+    with serve(folder, "--dtype=float32", *flags, device=DEVICE) as server:
+        for length in lengths:
+            ids = oracle.inputs(STORY * 20)["input_ids"][:, :length]
+            answer = server.generate(input_ids=ids[0].tolist(), return_logprob=True)
+            assert_is_greedy(answer, oracle, {"input_ids": ids})
