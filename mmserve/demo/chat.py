@@ -42,6 +42,8 @@ class Turn:
 class Chat:
     def __init__(self) -> None:
         self.turns: list[Turn] = []
+        self.unasked: Turn | None = None
+        """It has left the message box, and is not yet among the turns."""
         self._answering: asyncio.Task[None] | None = None
 
     @property

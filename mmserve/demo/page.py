@@ -89,7 +89,7 @@ class Page:
                 ]
 
     def _connect(self) -> None:
-        outputs = [self._transcript, self._seen, self._message]
+        outputs = [self._transcript, self._seen]
         common: dict[str, Any] = {
             "show_progress": "hidden",
             "concurrency_limit": None,  # the server does the batching
@@ -97,24 +97,32 @@ class Page:
             "preprocess": False,  # the server checks the files and the options
             "api_visibility": "undocumented",
         }
-        for event, handler, inputs in [
-            (self._message.submit, self._ask, [self._message]),
-            (self._transcript.select, self._ask_example, []),
-            (self._transcript.retry, self._retry, []),
+        # The box is emptied apart from the answer's stream. Gradio's client patches each update
+        # of a stream into the next, even if it is unread, and the pictures would stay attached.
+        taken = self._message.submit(
+            self._take, [self._chat, self._message], self._message, queue=False, **common
+        )
+        for event, handler in [
+            (taken.success, self._ask),
+            (self._transcript.select, self._ask_example),
+            (self._transcript.retry, self._retry),
         ]:
-            event(handler, [self._chat, *inputs, *self._options], outputs, **common)
+            event(handler, [self._chat, *self._options], outputs, **common)
         self._message.stop(Chat.stop, self._chat, **common)
-        self._new_chat.click(self._clear, self._chat, outputs, **common)
+        self._new_chat.click(self._clear, self._chat, [*outputs, self._message], **common)
         self.blocks.load(self._list_adapters, None, self._adapter, **common)
         photo_and_box = [self._camera, self._message]
         self._camera.input(None, photo_and_box, photo_and_box, js=_ATTACH_PHOTO)
 
-    async def _ask(
-        self, chat: Chat, message: dict[str, Any], *options: Any
-    ) -> AsyncIterator[Updates]:
+    async def _take(self, chat: Chat, message: dict[str, Any]) -> Updates:
         turn = Turn(message["text"].strip(), [self._uploaded(file) for file in message["files"]])
         if turn.question or turn.pictures:
-            yield {self._message: None}
+            chat.unasked = turn
+        return {self._message: None}
+
+    async def _ask(self, chat: Chat, *options: Any) -> AsyncIterator[Updates]:
+        turn, chat.unasked = chat.unasked, None
+        if turn:
             async for updates in self._answer(chat, turn, options):
                 yield updates
         else:

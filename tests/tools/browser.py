@@ -2,6 +2,7 @@
 
 import base64
 import os
+import re
 import shutil
 from contextlib import contextmanager
 
@@ -19,6 +20,16 @@ _HAND_OVER = """([kind, name, content]) => {
     data.items.add(new File([bytes], name, {type: "image/png"}));
     const options = {bubbles: true, cancelable: true, dataTransfer: data, clipboardData: data};
     document.body.dispatchEvent(new (kind == "drop" ? DragEvent : ClipboardEvent)(kind, options));
+}"""
+_HOLD_RECEIPTS = """() => {
+    const fetch = window.fetch;
+    const released = new Promise(resolve => window.releaseReceipts = resolve);
+    released.then(() => window.fetch = fetch);
+    window.fetch = async (url, options) => {
+        const response = await fetch(url, options);
+        if (String(url).includes("/queue/join")) await released;
+        return response;
+    };
 }"""
 
 expect.set_options(timeout=_PATIENCE_MS)
@@ -40,7 +51,8 @@ class Visitor:
         """Uncaught errors, and requests for other sites, which are also stopped."""
         page.set_default_timeout(_PATIENCE_MS)
         page.on("pageerror", self.mishaps.append)
-        page.route(lambda address: not address.startswith(f"{url}/"), self._stop)
+        # A function in place of the pattern would hold up every request while a test blocks.
+        page.route(re.compile(f"^(?!{re.escape(url)}/)"), self._stop)
         page.goto(url)
         self.turns, self.box = page.locator("article"), page.locator("#message textarea")
         self.answer = self.turns.last.locator(".answer")
@@ -59,12 +71,24 @@ class Visitor:
         content = base64.b64encode(file.read_bytes()).decode()
         self.page.evaluate(_HAND_OVER, [kind, file.name, content])
 
-    def send(self, question, *files):
-        before = self.turns.count()
+    @contextmanager
+    def slow_link(self):
+        """The demo gets what is sent inside, but the page learns so only on leaving."""
+        self.page.evaluate(_HOLD_RECEIPTS)
+        try:
+            yield
+        finally:
+            self.page.evaluate("releaseReceipts()")
+
+    def write(self, question, *files):
         if files:
             self.page.locator("#message input[type=file]").set_input_files(files)
             expect(self.attached).to_have_count(len(files))
         self.box.fill(question)
+
+    def send(self, question, *files):
+        before = self.turns.count()
+        self.write(question, *files)
         self.press("Submit")
         expect(self.turns).to_have_count(before + 1)
 

@@ -118,6 +118,10 @@ def test_a_visit_to_a_real_model_outlasts_a_broken_file(browser, checkpoint, tmp
         assert process.wait(60) == 130
         assert family and not survivors(family)
         assert "Traceback" not in process.stderr.read()
+
+        visitor.write("A draft that nobody takes")
+        visitor.press("Submit")
+        expect(visitor.box).to_have_value("A draft that nobody takes")
         page.close()
 
 
@@ -142,6 +146,26 @@ def test_the_answer_streams_and_later_turns_carry_it(visitor, peer):
     first, answered, second = peer.bodies[-1]["messages"]
     assert (images_in(first), images_in(second)) == ([HOUSE.read_bytes()], [])
     assert answered == {"role": "assistant", "content": "A red **roof**"}
+
+
+def test_a_sent_picture_leaves_the_box_on_a_slow_link(visitor, peer):
+    has_hung_up = threading.Event()
+    peer.reply = lambda _: endless(has_hung_up)
+    visitor.send("Go on")
+    expect(visitor.answer).to_contain_text("on on")
+
+    # The first answer holds the page's stream open, so the second's events pile up unread.
+    peer.reply = lambda _: answer("Green")
+    visitor.write("What colour?", SHAPES)
+    with visitor.slow_link():
+        visitor.box.press("Enter")
+        assert has_hung_up.wait(30)
+        visitor.box.fill("Typed meanwhile")
+    expect(visitor.answer).to_have_text("Green")
+    visitor.wait()
+    expect(visitor.attached).to_have_count(0)
+    expect(visitor.box).to_have_value("Typed meanwhile")
+    assert images_in(peer.bodies[-1]["messages"][-1]) == [SHAPES.read_bytes()]
 
 
 def test_stop_hangs_up_and_retry_asks_again_with_new_options(visitor, peer):
@@ -198,12 +222,17 @@ def test_a_file_that_was_not_uploaded_is_not_read(scripted, peer):
     with httpx.Client(base_url=scripted[1], trust_env=False, timeout=60) as http:
         config = http.get("/config").json()
         assert config["analytics_enabled"] is False
-        (ask,) = (each["id"] for each in config["dependencies"] if each["api_name"] == "_ask")
-        file = {"path": str(HOUSE), "meta": {"_type": "gradio.FileData"}}
-        data = [None, {"text": "What?", "files": [file]}, "maps", "low", 8, 0, 1]
+        ids = {each["api_name"]: each["id"] for each in config["dependencies"]}
         session = {"session_hash": "other"}
-        http.post("/gradio_api/queue/join", json={"data": data, "fn_index": ask} | session)
-        assert "upload" in http.get("/gradio_api/queue/data", params=session).text
+
+        def call(name, *data):
+            event = {"data": [None, *data], "fn_index": ids[name]}
+            http.post("/gradio_api/queue/join", json=event | session)
+            return http.get("/gradio_api/queue/data", params=session).text
+
+        file = {"path": str(HOUSE), "meta": {"_type": "gradio.FileData"}}
+        assert "upload" in call("_take", {"text": "What?", "files": [file]})
+        assert '"success":true' in call("_ask", "maps", "low", 8, 0, 1)
     assert not peer.bodies
 
 
