@@ -13,7 +13,7 @@ from mmserve.intake.door import Door
 from mmserve.intake.draft import Draft
 from mmserve.intake.grammars import Grammars
 from mmserve.intake.pictures import Pictures
-from mmserve.intake.quota import Lease, Quota
+from mmserve.intake.quota import Lease, Origin, Quota
 from mmserve.settings import Settings
 from mmserve.supervisor.fleet import Fleet
 from mmserve.supervisor.handles import OnLoading
@@ -94,11 +94,11 @@ class Service:
                 while self.quota.requests:  # noqa: ASYNC110
                     await asyncio.sleep(0.05)
 
-    def lease(self, request_id: str = "") -> Lease:
+    def lease(self, origin: Origin | None = None) -> Lease:
         """Opens a call. Leaving the lease aborts whatever of it still runs."""
         if reason := _NOT_NOW.get(self.state):
             raise Unavailable(reason)
-        return Lease(self.quota, request_id)
+        return Lease(self.quota, origin)
 
     async def submit(self, drafts: list[Draft], lease: Lease, replica: int | None = None) -> Call:
         for draft in drafts:

@@ -19,6 +19,13 @@ from tests.forking import launch_forked
 GREEDY = {"temperature": 0, "ignore_eos": True, "max_new_tokens": 8}
 
 
+def read_metrics(text):
+    """Each sample's value by its name, or by its name and its labels' values."""
+    families = text_string_to_metric_families(text)
+    samples = (sample for family in families for sample in family.samples)
+    return Counter({(s.name, *s.labels.values()) if s.labels else s.name: s.value for s in samples})
+
+
 class Server:
     def __init__(self, launched, log_path, api_key=None):
         self.url, self.process = launched
@@ -43,12 +50,7 @@ class Server:
         return self.http.get("/server_info").json()
 
     def metrics(self):
-        """Each sample's value by its name, or by its name and its labels' values."""
-        families = text_string_to_metric_families(self.http.get("/metrics").text)
-        samples = (sample for family in families for sample in family.samples)
-        return Counter(
-            {(s.name, *s.labels.values()) if s.labels else s.name: s.value for s in samples}
-        )
+        return read_metrics(self.http.get("/metrics").text)
 
     def post(self, body, path="/generate"):
         """The raw response. Unlike httpx's encoder, this one lets NaN and surrogates through."""

@@ -25,6 +25,7 @@ from mmserve.api.probes import probe_routes
 from mmserve.api.responses import NO_STATE, ResponseRequest, Responses
 from mmserve.api.status import status_routes
 from mmserve.api.tokens import DetokenizeRequest, TokenizeRequest, token_routes
+from mmserve.api.turnstile import Entrance
 from mmserve.errors import InvalidRequest, RequestError
 from mmserve.service import Service
 
@@ -40,7 +41,7 @@ def build_app(service: Service, on_abort: OnAbort = lambda _: None) -> FastAPI:
     app.exception_handler(RequestError)(_refuse)
     app.exception_handler(ClientDisconnect)(_client_left)
     app.exception_handler(HTTPException)(_no_such_route)
-    app.state.large_bodies = asyncio.Lock()
+    app.state.large_bodies, app.state.entrance = asyncio.Lock(), Entrance()
 
     @app.post("/generate", **takes(GenerateRequest))
     @app.put("/generate", include_in_schema=False)

@@ -40,6 +40,7 @@ async def read_body(
             _check_size(size, values, settings)
             # The bytes count once as they were parsed, and once as they were decoded.
             lease.take(size=2 * len(part) + _VALUE_BYTES * new_values)
+    await request.app.state.entrance.after_body.enter()
 
     def work() -> T:
         body = b"".join(parts)

@@ -61,6 +61,7 @@ def control_routes(service: Service, on_abort: OnAbort) -> APIRouter:
         if not body.rid and not body.abort_all:
             raise InvalidRequest("rid", "is required, unless abort_all is true")
         name = None if body.abort_all else body.rid
+        await request.app.state.entrance.let_earlier_calls_begin()  # it may mean one of them
         service.abort(name)
         on_abort(name)
         return Response()

@@ -62,16 +62,15 @@ class Exchange(Response):
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._scope, self._receive, self._send = scope, receive, send
         try:
-            with suppress(ClientDisconnect), self._service.lease(scope["request_id"]) as lease:
+            with suppress(ClientDisconnect), self._service.lease(scope["origin"]) as lease:
                 request, settings = Request(scope, receive), self._service.settings
                 await self._attend(await read_body(request, lease, settings, self._read), lease)
         except RequestError as error:
             error.drop_frames()
             await self._refuse(error)
         except Exception:
-            log.exception(
-                "A call to %s failed (x-request-id %s).", scope["path"], scope["request_id"]
-            )
+            request_id = scope["origin"].request_id
+            log.exception("A call to %s failed (x-request-id %s).", scope["path"], request_id)
             await self._refuse(RequestError("an internal error; the server's log has the cause"))
 
     def _read(self, body: dict[str, Any]) -> Dialect:

@@ -1,4 +1,4 @@
-"""What every HTTP request passes: its id, CORS and the API key.
+"""What comes before the routes: a turnstile, a request's id, CORS and the API key.
 
 All are plain ASGI. Starlette's BaseHTTPMiddleware would put a queue between each token and its
 socket, and hide a client's departure.
@@ -6,6 +6,7 @@ socket, and hide a client's departure.
 
 import hmac
 import re
+import time
 import uuid
 from collections.abc import Awaitable
 from hashlib import sha256
@@ -15,11 +16,14 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mmserve.api import wire
+from mmserve.api.turnstile import Turnstile
 from mmserve.errors import Unauthorized
+from mmserve.intake.quota import Origin
 from mmserve.service import Service
 from mmserve.supervisor.metrics import Metrics
 
 _OPEN_PATHS = frozenset({"/health", "/health_generate", "/ready", "/metrics", "/get_load"})
+_URGENT_PATHS = _OPEN_PATHS | {"/abort_request"}  # or its sender might leave before it is read
 _FIT_FOR_A_LOG = re.compile(rb"[!-~]{1,128}")
 
 
@@ -37,6 +41,20 @@ def add_middleware(app: FastAPI, service: Service) -> None:
             expose_headers=["x-request-id", "retry-after"],
         )
     app.add_middleware(_Identify, metrics=service.supervisor.metrics)
+    app.add_middleware(_Pace, turnstile=app.state.entrance.after_head)
+
+
+class _Pace:
+    """Spreads a burst of requests over many passes of the event loop."""
+
+    def __init__(self, app: ASGIApp, turnstile: Turnstile) -> None:
+        self._app, self._turnstile = app, turnstile
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["arrived_at"] = time.monotonic()  # so that the latency metrics include the wait
+        if scope["path"] not in _URGENT_PATHS:
+            await self._turnstile.enter()
+        await self._app(scope, receive, send)
 
 
 class _Identify:
@@ -49,7 +67,7 @@ class _Identify:
         id = _header(scope, b"x-request-id")
         if not _FIT_FOR_A_LOG.fullmatch(id):
             id = uuid.uuid4().hex.encode()
-        scope["request_id"] = id.decode()
+        scope["origin"] = Origin(id.decode(), scope["arrived_at"])
 
         def stamp(message: Message) -> Awaitable[None]:  # not async, which saves a frame a token
             if message["type"] == "http.response.start":

@@ -25,9 +25,9 @@ class Origin:
 class Lease(ExitStack):
     """All that one call holds, from its first byte to its last. Leaving it gives it all back."""
 
-    def __init__(self, quota: Quota, request_id: str = "") -> None:
+    def __init__(self, quota: Quota, origin: Origin | None = None) -> None:
         super().__init__()
-        self._quota, self.origin = quota, Origin(request_id)
+        self._quota, self.origin = quota, origin or Origin()
         self._requests = self._bytes = 0
         self.take(requests=1)
         self.callback(self._give_back)
