@@ -8,19 +8,10 @@ import psutil
 import pytest
 
 from tests import brake
-from tests.api.traffic import connect, head
+from tests.api.traffic import connect, get, post
 from tests.servers import generate_body, read_metrics
 
 CALLS = 500
-
-
-def get(path):
-    return f"GET {path} HTTP/1.1\r\nhost: test\r\n\r\n".encode()
-
-
-def post(path, body):
-    content = json.dumps(body).encode()
-    return head(len(content), path) + content
 
 
 def reply(connection):

@@ -11,7 +11,7 @@ import pytest
 import uvicorn
 
 from mmserve.api.connection import connection_class
-from tests.api.traffic import connect
+from tests.api.traffic import connect, get
 
 PATIENCE = 0.5
 
@@ -43,10 +43,6 @@ def server():
         yield SimpleNamespace(url=url, connections=state.connections, calls=state.tasks)
         http.should_exit = http.force_exit = True
         thread.join()
-
-
-def get(path):
-    return f"GET {path} HTTP/1.1\r\nhost: test\r\n\r\n".encode()
 
 
 def wait_until(condition):

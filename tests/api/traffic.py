@@ -89,10 +89,19 @@ def head(length, path="/generate", key=None):
     return "\r\n".join([*lines, "", ""]).encode()
 
 
+def get(path):
+    return f"GET {path} HTTP/1.1\r\nhost: test\r\n\r\n".encode()
+
+
+def post(path, body, key=None):
+    content = json.dumps(body).encode()
+    return head(len(content), path, key) + content
+
+
 def send(server, body, path="/generate", receive_buffer=None, key=None):
     """A socket on which the request has been sent, and nothing read."""
-    connection, content = connect(server, receive_buffer), json.dumps(body).encode()
-    connection.sendall(head(len(content), path, key) + content)
+    connection = connect(server, receive_buffer)
+    connection.sendall(post(path, body, key))
     return connection
 
 
