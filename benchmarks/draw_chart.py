@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 ROOT = Path(__file__).parents[1]
 PAGE, CHART = ROOT / "docs" / "performance.md", ROOT / "assets" / "performance.svg"
 
-_TITLE = "Qwen3-VL-8B on one H100, in bf16"
+_TITLE = "Qwen3.5-9B on one H100, in bf16"
 _COLOURS = {"mmserve": "#2563eb", "vLLM 0.36": "#a8a29e"}
 _COLUMNS = 3
 

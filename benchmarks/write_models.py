@@ -52,6 +52,7 @@ def write_model(shape: Shape, folder: Path) -> None:
     else:
         language = config = config | _ENDS
     roles = {"bos_token": _START, "eos_token": _END, "pad_token": _END, "unk_token": _END}
+    roles |= shape.files.get("tokenizer_config", {})
     files = shape.files | {
         "config": config,
         "generation_config": _ENDS,

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
+from mmserve.json_objects import closed_object
+
 
 class Picture(NamedTuple):
     width: int
@@ -41,14 +43,9 @@ class Workload(NamedTuple):
         return max(self.clients * self.requests_per_client, self.least_requests)
 
 
-def _record(**fields: Mapping[str, Any]) -> dict[str, Any]:
-    closed = {"required": list(fields), "additionalProperties": False}
-    return {"type": "object", "properties": fields, **closed}
-
-
-_INVOICE_LINE = _record(name={"type": "string", "maxLength": 24}, taxed={"type": "boolean"})
+_INVOICE_LINE = closed_object(name={"type": "string", "maxLength": 24}, taxed={"type": "boolean"})
 # ignore_eos cannot prolong a finished value, so this has more lines than an answer has room for.
-_INVOICE = _record(lines={"type": "array", "items": _INVOICE_LINE, "minItems": 32})
+_INVOICE = closed_object(lines={"type": "array", "items": _INVOICE_LINE, "minItems": 32})
 
 WORKLOADS = {
     workload.name: workload

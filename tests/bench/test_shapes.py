@@ -5,6 +5,7 @@ import json
 import pytest
 
 from benchmarks.write_models import read_shape, write_model
+from benchmarks.write_weights import write_weights
 from tests.cli.commands import run
 from tests.servers import serve
 
@@ -53,3 +54,16 @@ def test_a_written_model_is_served(name, workload, prompt_tokens, tmp_path):
         run("bench", workload, *small, "--url", server.url, "--json", record)
     (result,) = json.loads(record.read_text())["results"]
     assert (result["mean_prompt_tokens"], result["mean_output_tokens"]) == (prompt_tokens, 6)
+
+
+@pytest.mark.parametrize("name", ["qwen3-vl-30b-a3b", "qwen3-vl-30b-a3b-fp8"])
+def test_a_mixture_is_served_from_written_weights(name, tmp_path):
+    shape, record = read_shape(name), tmp_path / "record.json"
+    shrink(shape.files["config"])
+    shape.files["config"]["text_config"].update(num_hidden_layers=8, moe_intermediate_size=256)
+    write_model(shape, tmp_path / name)
+    write_weights(tmp_path / name, layers=2)
+    with serve(tmp_path / name, "--context-length=2048") as server:
+        run("bench", "tag", "--requests=1", "--url", server.url, "--json", record)
+    (result,) = json.loads(record.read_text())["results"]
+    assert result["mean_output_tokens"] == 4
