@@ -9,9 +9,9 @@ from typing import NamedTuple, NoReturn
 
 from mmserve.errors import StartupError
 
-_KINDS = ("raise", "oom", "nan", "assert", "exit", "hang")
+_KINDS = ("raise", "oom", "nan", "assert", "exit", "hang", "scribble")
 _PLACES = ("sampler", "submit", "tower", "decoder", "upload", "adapter", "batch")
-_WITH_NAN = (None, "tower", "batch")
+_ONLY_AT = {"nan": (None, "tower", "batch"), "scribble": (None, "sampler", "tower", "batch")}
 _FORM = re.compile(rf"({'|'.join(_KINDS)}):(?:({'|'.join(_PLACES)}):)?(\d+)")
 
 
@@ -28,12 +28,13 @@ def parse_faults(descriptions: tuple[str, ...]) -> list[Fault]:
     faults = []
     for description in descriptions:
         match = _FORM.fullmatch(description)
-        if not match or (match[1] == "nan" and match[2] not in _WITH_NAN):
+        if not match or match[2] not in _ONLY_AT.get(match[1], (None, *_PLACES)):
             raise StartupError(
                 f"--inject-fault {description}: expected KIND:TOKEN_ID, KIND:sampler:TOKEN_ID, "
                 "KIND:submit:TOKEN_ID, KIND:tower:WIDTH, KIND:decoder:WIDTH, KIND:upload:WIDTH, "
                 "KIND:adapter:RANK or KIND:batch:ROWS, where KIND is one of "
-                f"{', '.join(_KINDS)} (nan is only for a token, the tower or a batch)"
+                f"{', '.join(_KINDS)} (nan is only for a token, the tower or a batch, and "
+                "scribble for those and the sampler)"
             )
         faults.append(Fault(match[1], match[2] or "token", int(match[3])))
     return faults

@@ -1,4 +1,4 @@
-"""The settings whose values are JSON objects."""
+"""JSON objects: reading a flag's, merging two, and the schema of one."""
 
 from typing import Any, TypeVar
 
@@ -23,3 +23,9 @@ def merged(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
         is_nested = isinstance(value, dict) and isinstance(base.get(key), dict)
         result[key] = merged(base[key], value) if is_nested else value
     return result
+
+
+def closed_object(**properties: dict[str, Any]) -> dict[str, Any]:
+    """The schema of an object that has all of these properties, and no other."""
+    closed = {"required": list(properties), "additionalProperties": False}
+    return {"type": "object", "properties": properties, **closed}

@@ -1,6 +1,7 @@
 """A validated request, as the engine sees it. Every id is in range and every number finite."""
 
 from collections.abc import Iterator
+from enum import IntEnum
 
 from msgspec import Struct
 
@@ -61,6 +62,24 @@ class Image(Struct, frozen=True, array_like=True):
         return sum(self.spans[-1])
 
 
+class Source(IntEnum):
+    """Where drafts come from."""
+
+    NGRAM = 0
+    PREDICTION = 1
+    TEXT_LAYER = 2
+    MTP = 3
+    GRAMMAR = 4
+
+
+class Hint(Struct, frozen=True, array_like=True):
+    """Tokens that the answer is likely to repeat. They change only its speed."""
+
+    source: Source
+    tokens: bytes
+    """Packed as int32."""
+
+
 class Request(Struct, frozen=True, kw_only=True):
     prompt: bytes
     """Token ids, packed as int32."""
@@ -75,6 +94,7 @@ class Request(Struct, frozen=True, kw_only=True):
     top_logprobs: int = 0
     score_from: int | None = None
     """The first prompt position whose logprob is wanted; at least 1."""
+    hint: Hint | None = None
 
     @property
     def prompt_length(self) -> int:

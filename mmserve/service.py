@@ -92,6 +92,8 @@ class Service:
         try:
             if self.checkpoint.spec.vision:
                 self.decoders.start()
+            if self.checkpoint.spec.task == "generate":
+                await self.grammars.start()
             await self.fleet.run(await self.adapters.start(), self.supervisor, on_loading)
         except StartupError as error:
             reason = str(error)

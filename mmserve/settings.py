@@ -176,6 +176,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     disable_radix_cache: Annotated[bool, _flag("turns the prefix cache off", "--disable-radix")] = (
         False
     )
+    disable_speculation: Annotated[bool, _flag("verifies no drafts: one token a step")] = False
     disable_cuda_graph: Annotated[
         bool,
         _flag(

@@ -27,6 +27,7 @@ _IMPORTS = [
     "mmserve.server",
     "mmserve.intake.adapter_process",
     "mmserve.grammar.matcher_process",
+    "mmserve.grammar.shared_matcher_process",
     "mmserve.worker.keeper",
     "mmserve.worker.ranks",
     "mmserve.worker.worker",

@@ -3,10 +3,11 @@
 import base64
 import io
 import json
+import os
 import tempfile
 import time
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -109,6 +110,12 @@ def serve(model, *flags, device="cpu", standby=False, env=None, api_key=None, fo
                     yield server
         finally:
             print(Path(log.name).read_text())
+
+
+def signal_all(pids, number):
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
 
 
 def lines_of(response):

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mmserve_kernels.chain import chained, link
 from mmserve_kernels.device import block_size
 from mmserve_kernels.fallback import kernel_or_twin
 from mmserve_kernels.matmul.fp8_rows import Fp8Rows, row_warps
@@ -69,7 +70,7 @@ def _launch(
     tokens, width = target.out.shape
     operands = gate_up, gate_up.stride(0), up, 0 if up is None else up.stride(0)
     _gated_activation_kernel[tokens, -(-width // block)](
-        *operands, *target, kind == "silu", width, block, num_warps=warps
+        *operands, *target, kind == "silu", width, block, num_warps=warps, **chained(gate_up.device)
     )
 
 
@@ -87,7 +88,9 @@ def _gated_activation_kernel(
     IS_SILU: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    link(CHAINED)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     in_row = columns < WIDTH

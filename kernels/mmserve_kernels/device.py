@@ -13,6 +13,12 @@ LIMIT_VARIABLE = "MMSERVE_SHARED_MEMORY_KB"
 class DeviceLimits(NamedTuple):
     multiprocessors: int
     shared_memory: int  # the bytes that one program may use
+    chains_launches: bool = False  # see chain.py
+
+    @property
+    def is_like_hopper(self) -> bool:
+        """Then it takes the shapes that were tuned on an H100, and would not fit a smaller GPU."""
+        return self.chains_launches and self.shared_memory >= 227 * 1024
 
 
 # Triton's interpreter has no limits, so it stands in for a small GPU.
@@ -26,7 +32,11 @@ def device_limits(device: torch.device) -> DeviceLimits:
     index = torch.cuda.current_device() if device.index is None else device.index
     # Asked of Triton, since this is the limit that it enforces at a launch.
     properties = triton.runtime.driver.active.utils.get_device_properties(index)
-    return DeviceLimits(properties["multiprocessor_count"], _lowered(properties["max_shared_mem"]))
+    return DeviceLimits(
+        properties["multiprocessor_count"],
+        _lowered(properties["max_shared_mem"]),
+        torch.cuda.get_device_capability(index) >= (9, 0),
+    )
 
 
 def _lowered(shared_memory: int) -> int:

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mmserve_kernels.chain import chained, link
 from mmserve_kernels.fallback import kernel_or_twin
 from mmserve_kernels.matmul.lora_matrices import OwnMatrices
 
@@ -126,7 +127,9 @@ def add_features_torch(sources: Tensor, vocabulary: int, features: Tensor, strea
 def add_features_triton(sources: Tensor, vocabulary: int, features: Tensor, stream: Tensor) -> None:
     tokens, width = stream.shape
     grid = tokens, triton.cdiv(width, _BLOCK)
-    _add_features_kernel[grid](sources, features, stream, vocabulary, width, _BLOCK)
+    _add_features_kernel[grid](
+        sources, features, stream, vocabulary, width, _BLOCK, **chained(stream.device)
+    )
 
 
 @triton.jit(do_not_specialize_on_alignment=["sources"])
@@ -137,7 +140,9 @@ def _add_features_kernel(
     VOCABULARY: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    link(CHAINED)
     token = tl.program_id(0).to(tl.int64)
     row = tl.load(sources + token).to(tl.int64) - VOCABULARY
     if row >= 0:

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mmserve_kernels.chain import chained, link
 from mmserve_kernels.device import block_size
 from mmserve_kernels.fallback import kernel_or_twin
 from mmserve_kernels.matmul.fp8_rows import Fp8Rows, row_warps
@@ -139,7 +140,9 @@ def _launch(
     residual_stride = 0 if residual is None else residual.stride(0)
     block = max(block_size(width), target.group or 1)
     operands = x, x.stride(0), *pending, residual, residual_stride, weight, *target
-    _rms_norm_kernel[(tokens,)](*operands, eps, plus_one, width, block, num_warps=row_warps(block))
+    _rms_norm_kernel[(tokens,)](
+        *operands, eps, plus_one, width, block, num_warps=row_warps(block), **chained(x.device)
+    )
 
 
 @triton.jit(do_not_specialize=["group_stride"])
@@ -160,7 +163,9 @@ def _rms_norm_kernel(
     PLUS_ONE: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    link(CHAINED)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     in_row = columns < WIDTH

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mmserve_kernels.chain import chained, link
 from mmserve_kernels.device import block_size
 from mmserve_kernels.fallback import kernel_or_twin
 from mmserve_kernels.matmul.fp8_rows import narrow, narrow_torch
@@ -157,6 +158,7 @@ def rope_and_store_triton(
         BLOCK_HEADS=block_heads,
         BLOCK_PAIRS=block_size(head_size // 2),
         enable_fp_fusion=False,  # a fused multiply-add would skip one of transformers' roundings
+        **chained(qkv.device),
     )
     return heads.queries_of(qkv, head_size)
 
@@ -184,7 +186,9 @@ def _rope_and_store_kernel(
     PAGE_SIZE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    link(CHAINED)
     HALF: tl.constexpr = HEAD_SIZE // 2
     token = tl.program_id(0).to(tl.int64)
     slot = tl.load(slots + token).to(tl.int64)

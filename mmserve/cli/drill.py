@@ -16,6 +16,7 @@ from mmserve.cli.output_files import writable_file, write_json
 from mmserve.drills.drill import Result, run_drill
 from mmserve.drills.neighbours import NEIGHBOURS, Neighbour
 from mmserve.drills.scenarios import NAMES, Scenario, scenarios
+from mmserve.drills.traffic import TOKENS_AROUND_A_FAULT, Streams
 from mmserve.launcher import launch
 from mmserve.sockets import allow_many_connections
 
@@ -30,6 +31,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=count,
         metavar="N",
         help=f"streams beside a fault (default: {_GPU_STREAMS} on a GPU, {_CPU_STREAMS} on a CPU)",
+    )
+    parser.add_argument(
+        "--prompt-tokens",
+        type=count,
+        metavar="N",
+        help="fills each stream's prompt up to this length (default: a photo and a question)",
+    )
+    parser.add_argument(
+        "--answer-tokens",
+        type=count,
+        default=TOKENS_AROUND_A_FAULT,
+        metavar="N",
+        help="how far into its answer each stream is when a fault strikes",
     )
     parser.add_argument(
         "--faults",
@@ -48,6 +62,7 @@ def run(arguments: argparse.Namespace) -> None:
     streams, settings = arguments.streams, read_settings(arguments)
     if streams is None:
         streams = _GPU_STREAMS if _uses_a_gpu(settings.device) else _CPU_STREAMS
+    load = Streams(streams, arguments.prompt_tokens or 0, arguments.answer_tokens)
     allow_many_connections()
     chosen: list[Scenario | Neighbour] = []
     results: list[Result] = []
@@ -60,8 +75,10 @@ def run(arguments: argparse.Namespace) -> None:
         injections = dict.fromkeys(each.injection for each in own if each.injection)
         flags = [f"--watchdog-timeout={_WATCHDOG_SECONDS}", *own_flags(arguments)]
         with launch([*flags, *(f"--inject-fault={each}" for each in injections)]) as server:
-            breakdown += asyncio.run(_collect(server.url, own, streams, results, arguments.json))
+            breakdown += asyncio.run(_collect(server.url, own, load, results, arguments.json))
     Console().print(_table(results, streams))
+    if any(result.takeovers for result in results):
+        Console().print(_takeovers(results))
     problems = [f"{result.fault}: {problem}" for result in results for problem in result.problems]
     if arguments.faults and not breakdown:
         ran = {result.fault for result in results}
@@ -81,7 +98,7 @@ def _uses_a_gpu(device: str) -> bool:
 async def _collect(
     url: str,
     chosen: Sequence[Scenario | Neighbour],
-    streams: int,
+    streams: Streams,
     results: list[Result],
     file: Path | None,
 ) -> list[str]:
@@ -117,4 +134,15 @@ def _table(results: list[Result], streams: int) -> Table:
             str(result.worker_restarts),
             style="red" if result.problems else None,
         )
+    return table
+
+
+def _takeovers(results: list[Result]) -> Table:
+    pauses = [(result.fault, pause) for result in results for pause in result.takeovers]
+    table = Table("Fault", title="Where the seconds of each takeover went", collapse_padding=True)
+    for heading in *pauses[0][1].seconds, "kept", "damaged":
+        table.add_column(heading.capitalize(), justify="right")
+    for fault, pause in pauses:
+        seconds = (f"{each:.2f}" for each in pause.seconds.values())
+        table.add_row(fault, *seconds, str(sum(pause.kept.values())), str(pause.damaged))
     return table

@@ -80,8 +80,10 @@ TUNING: dict[str, Translate] = {
     --max-torch-compile-bs= --hicache-ratio= --hicache-size= --hicache-write-policy=
     --file-storage-path=""": ignored("mmserve has no such feature"),
     """--speculative-config= --speculative-algorithm= --speculative-algo= --speculative-num-steps=
-    --speculative-draft-model-path= --speculative-eagle-topk= --speculative-num-draft-tokens=
-    """: ignored("mmserve does not speculate, which changes only the speed"),
+    --speculative-eagle-topk= --speculative-num-draft-tokens=""": ignored(
+        "mmserve speculates by default, and chooses its drafts and their number itself"
+    ),
+    "--speculative-draft-model-path=": ignored("mmserve speculates without a draft model"),
     "--enable-expert-parallel -ep --ep-size= --ep= --expert-parallel-size=": ignored(
         "--tp-size divides each expert among its GPUs, and each replica of --dp-size holds them all"
     ),

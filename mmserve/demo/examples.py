@@ -1,7 +1,9 @@
 """The questions that an empty chat offers."""
 
 import json
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from mmserve.json_objects import closed_object
 
 
 class Example(NamedTuple):
@@ -10,13 +12,10 @@ class Example(NamedTuple):
     schema: str = ""
 
 
-def _object(**properties: Any) -> dict[str, Any]:
-    closed = {"required": list(properties), "additionalProperties": False}
-    return {"type": "object", "properties": properties, **closed}
-
-
-_ITEM = _object(name={"type": "string", "maxLength": 40}, price={"type": "number"})
-_RECEIPT = _object(items={"type": "array", "items": _ITEM, "maxItems": 8}, total={"type": "number"})
+_ITEM = closed_object(name={"type": "string", "maxLength": 40}, price={"type": "number"})
+_RECEIPT = closed_object(
+    items={"type": "array", "items": _ITEM, "maxItems": 8}, total={"type": "number"}
+)
 
 EXAMPLES = [
     Example("Describe this picture.", ["house.png"]),

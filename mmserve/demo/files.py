@@ -8,16 +8,21 @@ import asyncio
 import hashlib
 import secrets
 import shutil
-import sys
-from asyncio.subprocess import DEVNULL, PIPE
-from contextlib import suppress
 from pathlib import Path
 from weakref import WeakValueDictionary, finalize
 
 import msgspec
 
-PREVIEW_SECONDS = 120
+from mmserve.ipc.child import Child
+
+_PREVIEW_SECONDS = 120
 _PROCESSES, _PROCESSES_EACH = 8, 2
+
+
+class Ask(msgspec.Struct):
+    file: bytes
+    number: int
+    target: bytes
 
 
 class Contents(msgspec.Struct):
@@ -40,20 +45,18 @@ class Painter:
 
     async def paint(self, address: str, file: Path, number: int, target: Path) -> Contents:
         """The target exists afterwards, unless the file is bad, or crashed or hung its decoder."""
-        command = [sys.executable, "-P", "-m", f"{__package__}.preview_process"]
         share = self._shares.setdefault(address, asyncio.Semaphore(_PROCESSES_EACH))
         async with share, self._all:
-            process = await asyncio.create_subprocess_exec(
-                *command, file, str(number), target, stdin=DEVNULL, stdout=PIPE, stderr=DEVNULL
-            )
+            child = Child(f"{__package__}.preview_process", Contents)
             try:
-                said, _ = await asyncio.wait_for(process.communicate(), PREVIEW_SECONDS)
-                return msgspec.json.decode(said, type=Contents)
-            except (TimeoutError, msgspec.MsgspecError):
+                child.channel.send(Ask(bytes(file), number, bytes(target)))
+                contents: Contents
+                contents, _ = await asyncio.wait_for(child.channel.receive(), _PREVIEW_SECONDS)
+                return contents
+            except (TimeoutError, EOFError):
                 return Contents()
             finally:
-                with suppress(ProcessLookupError):
-                    process.kill()
+                await child.end()
 
 
 class File:

@@ -3,14 +3,15 @@
 It is a process of its own, because a native codec can crash or hang.
 """
 
-import resource
-import sys
+import os
+import socket
 from pathlib import Path
 
-import msgspec
 from PIL import Image
 
-from mmserve.demo.files import PREVIEW_SECONDS, Contents
+from mmserve.demo.files import Ask, Contents
+from mmserve.ipc.channel import Channel
+from mmserve.ipc.memory_limit import limit_memory
 from mmserve_vision.decode import decode, prepare_process
 from mmserve_vision.formats import BadImage, count_pages, recognise
 from mmserve_vision.paging import Drawing
@@ -18,27 +19,24 @@ from mmserve_vision.video.containers import BadVideo, identify
 
 _SIDE = 1600
 _MAX_PIXELS = 128_000_000
-_LIMITS = {
-    resource.RLIMIT_DATA: 3 << 30,
-    resource.RLIMIT_CPU: PREVIEW_SECONDS,  # even if the demo is no longer there to end it
-    resource.RLIMIT_CORE: 0,
-}
+_MOST_BYTES = 3 << 30
 
 
-def main(file: Path, number: int, target: Path) -> None:
-    for limit, most in _LIMITS.items():
-        resource.setrlimit(limit, (most, most))
+def main(sock: socket.socket) -> None:
+    limit_memory(_MOST_BYTES)
     prepare_process()
-    data = file.read_bytes()
+    channel = Channel(sock, Ask)
+    ask, _ = channel.receive()
+    data = Path(os.fsdecode(ask.file)).read_bytes()
     contents = Contents(_kind(data))
     try:
-        image = _DRAW[contents.kind](data, number, contents)
+        image = _DRAW[contents.kind](data, ask.number, contents)
         image.thumbnail((_SIDE, _SIDE))
-        image.save(target, "JPEG", quality=90, subsampling=0)
+        image.save(os.fsdecode(ask.target), "JPEG", quality=90, subsampling=0)
     except (BadImage, BadVideo) as error:
         contents.refusal = str(error)
     finally:  # A library that is missing here may not be missing on the server.
-        sys.stdout.buffer.write(msgspec.json.encode(contents))
+        channel.send(contents)
 
 
 def _kind(data: bytes) -> str:
@@ -74,6 +72,3 @@ def _draw_video(data: bytes, frame: int, _: Contents) -> Image.Image:
 
 
 _DRAW = {"image": _draw_image, "pdf": _draw_pdf, "video": _draw_video}
-
-if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]))

@@ -3,6 +3,8 @@
 All text from the model, the user or the server goes through here, where the templates escape it.
 None may go to `gr.Chatbot`: it takes a message for HTML even with `render_markdown` off, and keeps
 its links and images. If the message is escaped, then so is what its Copy and Edit buttons give.
+
+The chats are ours too, since Gradio's events lose their session with the connection.
 """
 
 from jinja2 import Environment, PackageLoader, StrictUndefined

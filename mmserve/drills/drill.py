@@ -12,20 +12,19 @@ from msgspec import Struct
 
 from mmserve.drills.beside import live_beside
 from mmserve.drills.neighbours import Info, Neighbour
+from mmserve.drills.pauses import Pause, pauses_around
 from mmserve.drills.scenarios import IMAGES, KEEPER, REPLICAS, Scenario
 from mmserve.drills.traffic import (
     CHAT,
-    PHOTO_SIZE,
     Bystander,
+    Streams,
+    bystanders_bodies,
     more_tokens,
-    photo,
-    question,
     streaming,
 )
 from mmserve.errors import StartupError
 
 _PATIENCE_SECONDS = 300
-_TOKENS_AROUND_A_FAULT = 16
 _TRIAL_SECONDS = 2
 
 
@@ -41,10 +40,13 @@ class Result(Struct, kw_only=True):
     """Of a small request for its whole answer, beside a neighbour."""
     worker_restarts: int
     problems: list[str]
+    takeovers: list[Pause] = []
+    warm_up_pause_seconds: float | None = None
+    """The longest after all had gone on, while the next standby got ready."""
 
 
 async def run_drill(
-    url: str, scenarios: Sequence[Scenario | Neighbour], streams: int
+    url: str, scenarios: Sequence[Scenario | Neighbour], streams: Streams
 ) -> AsyncIterator[Result]:
     """Skips the scenarios that this server has no part for."""
     limits = httpx.Limits(max_connections=None)
@@ -52,7 +54,7 @@ async def run_drill(
         base_url=url, timeout=_PATIENCE_SECONDS, limits=limits, trust_env=False
     ) as http:
         has_tower = (await http.get("/model_info")).json()["has_image_understanding"]
-        images = [photo(PHOTO_SIZE, seed) if has_tower else None for seed in range(streams)]
+        bodies = await bystanders_bodies(http, streams, has_tower)
         for scenario in scenarios:
             info = await _wait_for(http, _is_idle)
             has = {IMAGES: has_tower, KEEPER: info["keeper_pids"], REPLICAS: info["dp_size"] > 1}
@@ -60,24 +62,28 @@ async def run_drill(
                 continue
             if scenario.restarts and info["keeper_pids"]:
                 await _wait_for(http, lambda info: _all_have(info, "standby_pids"))
-            bystanders = [Bystander(question(image=image)) for image in images]
+            bystanders = [Bystander(body) for body in bodies]
             if isinstance(scenario, Neighbour):
-                yield await _host(http, scenario, bystanders, has_tower)
+                yield await _host(http, scenario, bystanders, streams.answer_tokens, has_tower)
             else:
-                yield await _play(http, scenario, bystanders)
+                yield await _play(http, scenario, bystanders, streams.answer_tokens)
 
 
 async def _host(
-    http: httpx.AsyncClient, neighbour: Neighbour, bystanders: list[Bystander], has_tower: bool
+    http: httpx.AsyncClient,
+    neighbour: Neighbour,
+    bystanders: list[Bystander],
+    lead: int,
+    has_tower: bool,
 ) -> Result:
     before = await _wait_for(http, bool)
     sends = neighbour.sends(before)
     async with streaming(http, bystanders):
-        came_at = await _settled(bystanders)
+        came_at = await _settled(bystanders, lead)
         wait, problems = await live_beside(http, neighbour, sends, has_tower)
         if neighbour.restarts:
             await _outlast_the_trials(http)
-        await more_tokens(bystanders, _TOKENS_AROUND_A_FAULT)
+        await more_tokens(bystanders)
     restarts = (await _wait_for(http, _is_idle))["engine_restarts"] - before["engine_restarts"]
     if restarts > neighbour.restarts:
         problems.append(f"{restarts} worker restart(s), not at most {neighbour.restarts}")
@@ -96,21 +102,25 @@ def _can_recover(info: Info) -> bool:
     return _all_have(info, "standby_pids" if info["keeper_pids"] else "engine_pids")
 
 
-async def _settled(bystanders: list[Bystander]) -> float:
-    """Returns the time by which all were streaming."""
-    await more_tokens(bystanders, _TOKENS_AROUND_A_FAULT)
+async def _settled(bystanders: list[Bystander], lead: int) -> float:
+    """Returns the time by which all had so many tokens."""
+    await more_tokens(bystanders, lead)
     if losses := _losses(bystanders):
         raise StartupError(f"a stream failed before any fault: {losses[0]}")
     return time.monotonic()
 
 
-async def _play(http: httpx.AsyncClient, scenario: Scenario, bystanders: list[Bystander]) -> Result:
+async def _play(
+    http: httpx.AsyncClient, scenario: Scenario, bystanders: list[Bystander], lead: int
+) -> Result:
     async with streaming(http, bystanders):
-        struck_at = await _settled(bystanders)
+        struck_at, struck_on_the_clock = await _settled(bystanders, lead), time.time()
         before = await _wait_for(http, bool)
         status = await _strike(http, scenario, before)
-        await more_tokens(bystanders, _TOKENS_AROUND_A_FAULT)
-    after = await _wait_for(http, bool)
+        await more_tokens(bystanders)
+        resumed_at = time.monotonic()
+        after = await _wait_for(http, _can_recover)
+        await more_tokens(bystanders, 1)
 
     restarts, problems = after["engine_restarts"] - before["engine_restarts"], []
     if status != scenario.status:
@@ -123,7 +133,15 @@ async def _play(http: httpx.AsyncClient, scenario: Scenario, bystanders: list[By
         problems.append("the fault was never set off")
     if scenario.needs == REPLICAS and after["moved_requests"] == before["moved_requests"]:
         problems.append("no request went on in another replica")
-    return _result(scenario.name, bystanders, struck_at, restarts, problems, status)
+    result = _result(scenario.name, bystanders, struck_at, restarts, problems, status)
+    takeovers = [each for each in after["takeovers"] if each["noticed_at"] > struck_on_the_clock]
+    result.takeovers = list(pauses_around(takeovers, bystanders))
+    if scenario.name == "scribble" and not any(each.damaged for each in result.takeovers):
+        result.problems.append("no damage was found in the caches")
+    if restarts and after["keeper_pids"]:
+        longest = max(each.longest_pause(resumed_at) for each in bystanders)
+        result.warm_up_pause_seconds = round(longest, 3)
+    return result
 
 
 def _result(

@@ -6,11 +6,11 @@ from mmserve.drills.traffic import photo, question
 
 NAMES = (
     *("raise", "oom", "nan", "tower", "decoder", "batch"),
-    *("kill", "assert", "exit", "hang", "keeper", "replica"),
+    *("kill", "assert", "exit", "scribble", "hang", "keeper", "replica"),
 )
 IMAGES, KEEPER, REPLICAS = "a model that takes images", "a standby", "--dp-size"
 _FIRST_POISON = 204  # in common vocabularies, the ids from here are bytes that no template holds
-LAST_POISON = _FIRST_POISON + 6
+LAST_POISON = _FIRST_POISON + 7
 _TOWER_WIDTH, _DECODER_WIDTH = 333, 334
 _CROWD, _MOST_CHOICES = 8, 128
 
@@ -48,6 +48,7 @@ def scenarios(streams: int, replicas: int, ranks: int) -> list[Scenario]:
         Scenario("kill", victims=("engine_pids",), restarts=1),
         _poison_token("assert", _FIRST_POISON + 3, restarts=2),
         _poison_token("exit", _FIRST_POISON + 4, restarts=2),
+        _poison_token("scribble", _FIRST_POISON + 6, restarts=2)._replace(needs=KEEPER),
         _poison_token("hang", _FIRST_POISON + 5, restarts=2),
         Scenario("keeper", victims=("keeper_pids",), restarts=1, needs=KEEPER),
         Scenario("replica", victims=everyone, restarts=1, needs=REPLICAS),

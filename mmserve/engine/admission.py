@@ -109,6 +109,8 @@ class Admission:
             return False
         if running < _ADMITTED_ON_TRUST or spare >= HORIZON_PAGES * (running + 1):
             return True
+        if len(sequence.tokens) > sequence.prompt_length and not sequence.attempt:
+            return True  # a dead worker let it in, which knew more of the answers' lengths
         if group not in self._forecasts:
             self._forecasts[group] = Forecast(self.lengths, group, self._queue.running)
         return spare >= self._forecasts[group].peak_growth(sequence, prefix)

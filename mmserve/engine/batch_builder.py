@@ -19,7 +19,7 @@ _BESIDE_A_FIRST_TOKEN = 4  # a long call fills only this part of a step that a s
 
 class BatchBuilder:
     def __init__(self, capacity: Capacity, caches: CacheGroups) -> None:
-        self._capacity, self._caches, self._steps = capacity, caches, 0
+        self._capacity, self._caches, self._steps = capacity, caches, 1
 
     def build(
         self,
@@ -31,8 +31,7 @@ class BatchBuilder:
     ) -> Plan:
         """On at most `cap` of the group. `prefilling` has the prompts' turns, and no streams."""
         plan = Plan()
-        chunks, states, state = plan.chunks, self._caches.state, None
-        self._steps += 1
+        chunks, states = plan.chunks, self._caches.state
         if len(group) > min(cap, budget):
             group.sort(key=attrgetter("last_step"))  # not all fit, so they take turns
         elif prefilling:
@@ -48,23 +47,31 @@ class BatchBuilder:
                 self._add_prefill(plan, sequence, budget)
                 plan.prompt_costs[sequence.share] += plan.cost - cost
                 has_short_call |= sequence.known > known and sequence.share not in long_calls
-            elif sequence.is_guided and not sequence.can_draw:
-                continue
             elif (end := sequence.known) < sequence.final_length:
-                # Nearly every chunk is a stream's, whose gap is one token.
-                if states and not (state := states.reserve(sequence, end - 1, end)):
+                # Nearly every chunk is a stream's, whose gap is one token, or none if it is parked.
+                start = sequence.computed
+                is_deferred = sequence.is_guided and not sequence.can_draw(end)
+                if is_deferred and (start == end or sequence.trial or sequence.has_slow_masks):
                     continue
-                chunks.append(Chunk(sequence, sequence.attempt, end - 1, end, True, end, state))
+                if sequence.mask and not is_deferred:
+                    sequence.note_mask_wait(self._steps - sequence.last_step)
+                state = states.reserve(sequence, start, end) if states and start < end else None
+                if states and start < end and not state:
+                    continue
+                attempt, slack = sequence.attempt, sequence.unverified
+                chunks.append(Chunk(sequence, attempt, start, end, True, end + slack, state, slack))
                 plan.cost += 1
+                plan.defers_draws |= is_deferred
                 sequence.computed, sequence.known, sequence.last_step = end, end + 1, self._steps
+        self._steps += bool(chunks)
         return plan
 
     def _add_prefill(self, plan: Plan, sequence: Sequence, budget: int) -> None:
         start, ready = sequence.computed, sequence.known
         if sequence.trial and ready > sequence.prompt_length:
             ready -= 1  # a suspect that was decoding must go through the decode kernels again
-        elif sequence.is_guided and not sequence.can_draw:
-            ready -= 1
+        elif sequence.trial and not sequence.can_draw(ready):
+            ready -= 1  # nor does a trial without its draw prove anything
         weight, room = self._token_weight(start), budget - plan.cost
         room = min(room, max(_WORTH_A_PASS, int(room / weight)))
         end = min(ready, start + room, self._caches.reach(sequence))
@@ -80,6 +87,7 @@ class BatchBuilder:
         through = max(end, through)
         plan.chunks.append(Chunk(sequence, sequence.attempt, start, end, draws, through, state))
         plan.cost += int((end - start) * weight)
+        plan.defers_draws |= draws and not sequence.can_draw(end)
         plan.is_slow |= weight > _SLOW_WEIGHT and end - start >= _WORTH_A_PASS
         sequence.computed, sequence.last_step = end, self._steps
         sequence.known += draws

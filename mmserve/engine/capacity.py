@@ -18,3 +18,9 @@ class Capacity(NamedTuple):
     """0 if no layers have a pool of their own for their window."""
     state_slots: int = 0
     """0 if no layers have a recurrent state."""
+    draft_tokens: int = 0
+    """The most in a step that has drafts. 0 if none may."""
+    fixed_tokens: int = 256
+    """What any step costs, mainly for reading the weights, as the tokens that take as long."""
+    mtp_cost: float = 0.0
+    """A pass of the MTP head, which drafts one token, as a share of that. 0 if there is none."""

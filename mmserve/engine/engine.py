@@ -1,5 +1,8 @@
 """The worker's loop: plan a step, launch it, and report the one before.
 
+A step whose draws need masks is launched in two parts, so that the masks are worked out while its
+forward pass runs. Whoever's mask comes too late is parked, and draws in a later step.
+
 It also handles the failures that a process survives. A step that raises is undone and run again in
 halves, and a request is convicted only if it fails again, alone, while the canary passes.
 """
@@ -7,28 +10,30 @@ halves, and a request is convicted only if it fails again, alone, while the cana
 import logging
 import time
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import NamedTuple, TypeVar
 
+from mmserve.engine.acceptor import Acceptor
 from mmserve.engine.adapters import AdapterSlots
 from mmserve.engine.cache.pages import PAGE_SIZE
-from mmserve.engine.plan import NOT_FINITE, Chunk, Launched, Outcome, Plan, Runner
+from mmserve.engine.plan import NOT_FINITE, Chunk, Launched, Plan, Runner
 from mmserve.engine.prompt_work import prompt_work
 from mmserve.engine.scheduler import Scheduler
 from mmserve.engine.sequence import Sequence
+from mmserve.ipc.masks import Mask
 from mmserve.ipc.messages import (
     Failure,
     Load,
-    Mask,
     Message,
     NeedPixels,
     Progress,
     Retrying,
     Submit,
-    Token,
 )
 from mmserve.ipc.recorder import Recorder
 
 _THROTTLE_SECONDS = 10
+
+T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +43,21 @@ class _InFlight(NamedTuple):
     plan: Plan
     launched: Launched
     launched_at: float
+
+
+class _Fault(NamedTuple):
+    cause: str
+    out_of_memory: bool
+
+
+class Holdup(NamedTuple):
+    """The step in flight lacks some masks."""
+
+    share: float
+    """Of its chunks."""
+    step_seconds: float
+    """What the last step of its kind took."""
+    is_device_idle: bool
 
 
 class Engine:
@@ -57,10 +77,17 @@ class Engine:
         self.on_trial: set[int] = set()
         """The ids of those that are suspected of a worker's death."""
         self._in_flight: _InFlight | None = None
+        self._unmasked: set[Sequence] = set()  # in the step in flight, until it draws
         self._launched = 0
         self._settled_at = 0.0
-        self._retries = self._memory_retries = self._not_finite = 0
+        self._step_seconds = [0.0, 0.0]  # of the last step without prompts, and the last with
+        self._retries = self._memory_retries = self._not_finite = self._late_masks = 0
         self._progress = Progress(0, Load(), [], [], [])
+
+    @property
+    def reported(self) -> int:
+        """The last step that the front has been told of."""
+        return self._progress.step
 
     def submit(self, message: Submit) -> None:
         sequence = Sequence(message.id, message.request, message.output, message.share)
@@ -70,7 +97,7 @@ class Engine:
             return
         self._sequences[sequence.id] = sequence
         if message.alone_until:
-            sequence.trial_until = message.alone_until
+            sequence.trial_from, sequence.trial_until = message.alone_from, message.alone_until
             self.on_trial.add(sequence.id)
         if sequence.request.adapter:
             self.adapters.add(sequence)
@@ -102,19 +129,33 @@ class Engine:
         self.on_trial.discard(id)
         if (sequence := self._sequences.pop(id, None)) and not self.adapters.remove(sequence):
             self._scheduler.remove(sequence)
+            self._unmasked.discard(sequence)
 
     def set_mask(self, mask: Mask) -> None:
         if sequence := self._sequences.get(mask.id):
             sequence.mask = mask
+            if sequence in self._unmasked and sequence.can_draw(sequence.computed):
+                self._unmasked.remove(sequence)
+
+    def holdup(self) -> Holdup | None:
+        """None unless the next turn would park somebody. Ranks may differ in its details."""
+        if not (self._unmasked and (step := self._in_flight)):
+            return None
+        share = len(self._unmasked) / len(step.plan.chunks)
+        seconds = self._step_seconds[bool(step.plan.prompt_costs)]
+        return Holdup(share, seconds, step.launched.is_idle())
 
     def turn(self) -> bool:
         """Does one step's work. False if there is none until a message arrives."""
+        if self._draw():
+            self._settle_unless_overlapping()
         for sequence in self.adapters.admit():
             self._schedule(sequence)
         if self.adapters.to_withdraw(self._scheduler.running):
             self._free_an_adapter_slot()
-        if self._scheduler.suspects:
+        if self._scheduler.suspects and self._in_flight:
             self.settle()  # a trial proves nothing if another step overlaps it
+            return True  # since that may have freed an adapter's slot
         plan = self._scheduler.plan()
         if wanted := self._scheduler.features.take_wanted():
             self._send(NeedPixels(wanted))
@@ -142,7 +183,7 @@ class Engine:
     def _schedule(self, sequence: Sequence) -> None:
         self._scheduler.add(sequence)
         if sequence.trial_until:
-            self._scheduler.put_on_trial([(sequence, sequence.trial_until)])
+            self._scheduler.put_on_trial([(sequence, sequence.trial_until)], sequence.trial_from)
 
     def _launch(self, plan: Plan) -> None:
         self._launched += 1
@@ -150,75 +191,80 @@ class Engine:
             self._launched, [(c.sequence.id, c.start, c.through) for c in plan.chunks]
         )
         launched_at = time.monotonic()
-        try:
-            launched = self._runner.launch(plan)
-        except Exception as error:
-            log.debug("a step failed", exc_info=True)
-            cause, out_of_memory = describe_error(error), isinstance(error, MemoryError)
-        else:
-            self.settle()
-            self._in_flight = _InFlight(self._launched, plan, launched, launched_at)
-            if launched.is_done() or plan.is_slow:
-                self.settle()
+        launched = _attempt(lambda: self._runner.launch(plan))
+        if isinstance(launched, _Fault):
+            self._retry(plan, launched)
             return
-        # Outside the handler, whose traceback keeps the step's tensors alive.
+        self.settle()
+        self._scheduler.catch_up(plan)
+        self._in_flight = _InFlight(self._launched, plan, launched, launched_at)
+        if not plan.defers_draws:
+            self._settle_unless_overlapping()
+            return
+        drawing = (chunk for chunk in plan.chunks if chunk.draws and not chunk.is_void)
+        self._unmasked = {c.sequence for c in drawing if not c.sequence.can_draw(c.end)}
+
+    def _draw(self) -> bool:
+        """Launches the draws that the step in flight has deferred, and says if there were any."""
+        if not (self._in_flight and (plan := self._in_flight.plan).defers_draws):
+            return False
+        late, self._unmasked, plan.defers_draws = self._unmasked, set(), False
+        if late:
+            self._late_masks += len(late)
+            park = self._scheduler.park
+            plan.chunks = [park(each) if each.sequence in late else each for each in plan.chunks]
+        if fault := _attempt(lambda: self._runner.draw(plan, late)):
+            self._in_flight = None
+            self._unstage(plan)
+            plan.encodes.clear()  # those went well, and others may have their results by now
+            self._retry(plan, fault)
+        return True
+
+    def _retry(self, plan: Plan, fault: _Fault) -> None:
         self._runner.recover()
         spoilt = self._scheduler.undo(plan)
         self.settle()
-        self._narrow_down(plan, cause, out_of_memory)
+        self._narrow_down(plan, *fault)
         # Any sooner, they would lose the tokens of the step before, and escape their trial.
         self._scheduler.restart(spoilt)
         self._report(self._launched)
 
+    def _settle_unless_overlapping(self) -> None:
+        if (step := self._in_flight) and (step.launched.is_done() or step.plan.is_slow):
+            self.settle()
+
+    def _unstage(self, plan: Plan) -> None:
+        for encode in plan.encodes:
+            if encode.end == len(encode.features.stages):
+                self._scheduler.features.unstage(encode.features)
+
     def settle(self) -> None:
         """Waits for the step in flight. This is the only wait on the device."""
+        self._draw()
         if not self._in_flight:
             return
         (number, plan, launched, launched_at), self._in_flight = self._in_flight, None
         outcome = launched.wait()
         began, self._settled_at = max(launched_at, self._settled_at), time.monotonic()
+        self._step_seconds[bool(plan.prompt_costs)] = self._settled_at - began
         if plan.prompt_costs:
             self._progress.prompt_work = prompt_work(plan, outcome, began, self._settled_at)
-        for encode in plan.encodes:
-            if encode.end == len(encode.features.stages):
-                self._scheduler.features.unstage(encode.features)
-        chunks = (chunk for chunk in plan.chunks if chunk.end > chunk.start)
-        for chunk, token, logprob in zip(chunks, outcome.tokens, outcome.logprobs, strict=True):
-            if chunk.attempt != chunk.sequence.attempt:
+        self._unstage(plan)
+        acceptor, end = Acceptor(self._scheduler, outcome, self._progress), 0
+        for chunk in (chunk for chunk in plan.chunks if chunk.width):
+            draw, end = end, end + 1 + chunk.drafts
+            if chunk.is_void:
                 continue
-            if token == NOT_FINITE:
+            if NOT_FINITE in outcome.tokens[draw:end]:
                 self._retry_cold(chunk, plan)
-            else:
-                self._accept(chunk, token, logprob, outcome)
+                continue
+            sequence, has_finished = chunk.sequence, acceptor.accept(chunk, draw)
+            if sequence.id in self.on_trial and not sequence.trial:
+                self.on_trial.remove(sequence.id)
+                self._progress.cleared.append(sequence.id)
+            if has_finished:
+                self._remove(sequence.id)
         self._report(number)
-
-    def _accept(self, chunk: Chunk, token: int, logprob: float, outcome: Outcome) -> None:
-        sequence = chunk.sequence
-        self._scheduler.complete(chunk)
-        if sequence.id in self.on_trial and not sequence.trial:
-            self.on_trial.remove(sequence.id)
-            self._progress.cleared.append(sequence.id)
-        if sequence.score_from < sequence.prompt_length:
-            self._progress.scores += outcome.scores.get(sequence.id, ())
-            sequence.score_from = max(sequence.score_from, chunk.end + 1)
-        finish: Literal["stop", "length"] | None = None
-        if chunk.draws:
-            sequence.tokens.append(token)
-        elif chunk.end < sequence.final_length:
-            return
-        elif pooled := outcome.pooled.get(sequence.id):
-            self._progress.pooled[sequence.id] = pooled
-        if chunk.draws and token in sequence.sampling.stop_token_ids:
-            finish = "stop"
-        elif len(sequence.tokens) == sequence.final_length:
-            finish = "length"
-        drawn, top = token if chunk.draws else None, outcome.top.get(sequence.id)
-        labels = outcome.labels.get(sequence.id, b"")
-        self._progress.tokens.append(
-            Token(sequence.id, drawn, logprob, top, finish, sequence.cached_tokens, labels)
-        )
-        if finish:
-            self._remove(sequence.id)
 
     def _retry_cold(self, chunk: Chunk, plan: Plan) -> None:
         """The NaN may have come from a cache or a neighbour, so the request gets a try without."""
@@ -236,7 +282,7 @@ class Engine:
         scheduler = self._scheduler
         self._retries += 1
         self._memory_retries += out_of_memory
-        if any(chunk.attempt != chunk.sequence.attempt for chunk in plan.chunks):
+        if any(chunk.is_void for chunk in plan.chunks):
             return  # it may have been the fault of one that has ended since, so all get a new try
         size = min(plan.cost, scheduler.budget.limit)
         can_shrink = out_of_memory and size > PAGE_SIZE
@@ -278,12 +324,22 @@ class Engine:
             pages_in_use=scheduler.caches.pages_in_use,
             feature_tiles_in_use=scheduler.features.tiles_in_use,
             preemptions=scheduler.preemptions,
+            late_masks=self._late_masks,
             step_retries=self._retries,
             out_of_memory_retries=self._memory_retries,
             not_finite=self._not_finite,
             feature_hits=scheduler.features.hits,
             feature_misses=scheduler.features.misses,
         )
+
+
+def _attempt(launch: Callable[[], T]) -> T | _Fault:
+    """Keeps no traceback, which would keep the step's tensors alive."""
+    try:
+        return launch()
+    except Exception as error:
+        log.debug("a step failed", exc_info=True)
+        return _Fault(describe_error(error), isinstance(error, MemoryError))
 
 
 def _is_lone_trial(plan: Plan) -> bool:

@@ -18,9 +18,9 @@ class RepeatedNgrams:
         repeats = np.frombuffer(tokens, np.int32)[self._catch_up(tokens) >= self._size - 1]
         return repeats[repeats >= 0]  # an image's positions hold no token
 
-    def may_bar_after_next(self, tokens: "array[int]") -> bool:
-        """If not, a draw need not wait for the token that is still on the device."""
-        return bool(self._catch_up(tokens).max() >= self._size - 2)
+    def free_until(self, tokens: "array[int]") -> int:
+        """Nothing is barred before this position, whatever tokens come until then."""
+        return len(tokens) + self._size - 1 - int(self._catch_up(tokens).max())
 
     def _catch_up(self, tokens: "array[int]") -> NDArray[np.int16]:
         known, matched = np.frombuffer(tokens, np.int32), self._matched

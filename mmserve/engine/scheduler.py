@@ -10,18 +10,25 @@ before it runs. After `plan` comes `complete`, or else `undo` and `restart` befo
 from collections.abc import Iterable, Iterator
 from itertools import count
 
+from msgspec.structs import replace
+
 from mmserve.engine.admission import Admission
 from mmserve.engine.batch_builder import BatchBuilder
 from mmserve.engine.cache.features import FeatureCache
-from mmserve.engine.cache.group import PagedGroup
+from mmserve.engine.cache.group import NEVER, PagedGroup
 from mmserve.engine.cache.groups import CacheGroups
 from mmserve.engine.cache.pages import PagePool
 from mmserve.engine.capacity import Capacity
+from mmserve.engine.drafter import Drafter
 from mmserve.engine.plan import Chunk, Plan
 from mmserve.engine.queue import Queue
 from mmserve.engine.sequence import SCRATCH_ROW, Sequence
+from mmserve.engine.siblings import Siblings
 from mmserve.engine.throttle import Throttle
 from mmserve.engine.turns import Turns
+
+# After a death every stream is a suspect, and stands still until it has had its own short step.
+_TRIAL_TURN_TOKENS, _LEAST_STEP_TOKENS = 256, 32
 
 
 class Scheduler:
@@ -33,6 +40,7 @@ class Scheduler:
         self.waiting, self.running = self._queue.waiting, self._queue.running
         self._admission = Admission(self._queue, self.caches, capacity.rows)
         self._turns = Turns(capacity.step_tokens, capacity.token_flops)
+        self._siblings = Siblings()
         self.suspects: dict[Sequence, None] = {}
         self.preemptions = 0
         self.preempted: list[int] = []
@@ -40,8 +48,9 @@ class Scheduler:
         self._prefilling: dict[Sequence, None] = {}  # those running that are not just decoding
         self._free_rows = list(range(capacity.rows, SCRATCH_ROW, -1))
         self._trials = count(1)
-        self._trial_is_next = True
+        self._tried_tokens = 0  # since the others' last step
         self._builder = BatchBuilder(capacity, self.caches)
+        self._drafter = Drafter(capacity, self.caches)
 
     def add(self, sequence: Sequence) -> None:
         sequence.cold |= not self.capacity.reuse_prefixes
@@ -61,11 +70,13 @@ class Scheduler:
         self._queue.remove(sequence)
         self.suspects.pop(sequence, None)
 
-    def put_on_trial(self, group: Iterable[tuple[Sequence, int]]) -> None:
+    def put_on_trial(self, group: Iterable[tuple[Sequence, int]], start: int = 0) -> None:
         """Keeps these sequences apart from all others, each until it has passed a position."""
         trial = next(self._trials)
         for sequence, until in group:
             sequence.trial, sequence.trial_until = trial, max(until, sequence.trial_until)
+            sequence.trial_from = start
+            sequence.guess_at = NEVER  # a draft may be at fault, and it is no part of the request
             self.suspects[sequence] = None
 
     def distrust(self, sequence: Sequence) -> None:
@@ -87,25 +98,54 @@ class Scheduler:
         window = self.caches.window
         if window and not self._grow(window, window.stalled(self._prefilling)):
             return None
-        turns = {sequence: turn for turn, sequence in enumerate(self._prepare_prompts())}
+        resting = self._siblings.waiting(self._prefilling, self.running)
+        turns = {sequence: turn for turn, sequence in enumerate(self._prepare_prompts(resting))}
         for group in self._groups():
+            if resting:
+                group = [sequence for sequence in group if sequence not in resting]
             plan = self._builder.build(
                 self.budget.limit, self.batch_cap.limit, group, turns, self._turns.long_calls
             )
             if plan.chunks:
+                if not plan.prompt_costs.total():
+                    self._drafter.extend(plan, self.budget.limit)
                 self._turns.charge(plan.prompt_costs)
-                self._trial_is_next = not plan.chunks[0].sequence.trial
+                tried = self._tried_tokens + max(plan.cost, _LEAST_STEP_TOKENS)
+                self._tried_tokens = tried if plan.chunks[0].sequence.trial else 0
                 return plan
         return None
 
+    def park(self, chunk: Chunk) -> Chunk:
+        """Leaves its draw to a later step, and returns the rest of the chunk."""
+        chunk.sequence.known -= 1
+        return replace(chunk, draws=False)
+
+    def verified(self, chunk: Chunk, accepted: int) -> Chunk:
+        """Returns the chunk as it turned out, with the drafts that held among its positions."""
+        sequence = chunk.sequence
+        sequence.unverified -= chunk.drafts
+        sequence.accepted += accepted
+        sequence.computed += accepted
+        sequence.known += accepted
+        return replace(chunk, end=chunk.end + accepted, drafts=0)
+
+    def catch_up(self, plan: Plan) -> None:
+        """Moves its chunks to where the device has them, once the step before is `verified`."""
+        for index, chunk in enumerate(plan.chunks):
+            if chunk.slack and not chunk.is_void:
+                end = chunk.sequence.computed
+                plan.chunks[index] = replace(chunk, start=end - 1, end=end, slack=0)
+
     def undo(self, plan: Plan) -> list[Sequence]:
         """Returns those whose caches the step may have spoilt, which need a `restart`."""
-        for chunk in plan.chunks:
+        chunks = [chunk for chunk in plan.chunks if not chunk.is_void]
+        for chunk in chunks:
             chunk.sequence.computed = chunk.start
             chunk.sequence.known -= chunk.draws
+            chunk.sequence.unverified -= chunk.drafts
         for encode in plan.encodes:
             encode.features.encoded = encode.start
-        written = [chunk for chunk in plan.chunks if chunk.end > chunk.start]
+        written = [chunk for chunk in chunks if chunk.end > chunk.start]
         return [chunk.sequence for chunk in written if not self.caches.rewind(chunk)]
 
     def restart(self, sequences: list[Sequence]) -> None:
@@ -120,7 +160,7 @@ class Scheduler:
         if sequence.trial and chunk.end >= sequence.trial_until:
             sequence.trial = sequence.trial_until = 0
             del self.suspects[sequence]
-        if chunk.end >= sequence.commit_at:
+        if chunk.end >= sequence.commit_at and chunk.end > chunk.start:
             self.caches.commit(chunk)
 
     # Pages and rows
@@ -184,12 +224,12 @@ class Scheduler:
         while sequence.features:
             self.features.release(sequence.features.popitem()[1])
         sequence.known = len(sequence.tokens)
-        sequence.computed = 0
+        sequence.computed = sequence.unverified = 0
         sequence.attempt += 1
 
     # Images
 
-    def _prepare_prompts(self) -> list[Sequence]:
+    def _prepare_prompts(self, resting: set[Sequence]) -> list[Sequence]:
         """Lets go of the images that sequences have passed, and holds those that come next.
 
         Each takes its images in order. So whoever holds any holds the one that it needs next, and
@@ -201,7 +241,7 @@ class Scheduler:
                 self.features.release(sequence.features.pop(index))
             if sequence.computed >= max(sequence.prompt_length, sequence.known - 1):
                 del self._prefilling[sequence]
-        prompts = self._turns.order(self._prefilling)
+        prompts = self._turns.order(each for each in self._prefilling if each not in resting)
         for sequence in prompts:
             lacks_room = not self._hold_images(sequence) and not sequence.features
             # Or small images could starve a large one. But they do not queue for a video's decoder.
@@ -228,7 +268,8 @@ class Scheduler:
         for sequence in self.running:
             trials.setdefault(sequence.trial, []).append(sequence)
         innocent = trials.pop(0)
-        if not self._trial_is_next:
+        if self._tried_tokens >= _TRIAL_TURN_TOKENS:
             yield innocent
+        yield [each for each in self.running if each.trial and each.computed < each.trial_from]
         yield from trials.values()
         yield innocent

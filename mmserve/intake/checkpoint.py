@@ -17,6 +17,7 @@ from mmserve.models.loading.hub import commit_of, fetch, read_json
 from mmserve.models.spec import ModelSpec
 from mmserve.request import MAX_STOP_TOKENS
 from mmserve.settings import Settings
+from mmserve.text.call_opening import CallOpening
 from mmserve.text.conversation import Variable
 from mmserve.text.formats import hermes
 from mmserve.text.formats.base import ToolFormat
@@ -46,6 +47,7 @@ class Checkpoint:
     """From generation_config.json, for chat requests that leave these out."""
     tool_format: ToolFormat | None
     """The format in which the model can be left to decide if it calls one."""
+    call_opening: CallOpening | None
     thoughts: ThoughtFormat | None
     marker_ids: frozenset[int]
     commit: str | None
@@ -103,6 +105,7 @@ def read_checkpoint(settings: Settings) -> Checkpoint:
         eos_ids=frozenset(usable[: MAX_STOP_TOKENS // 2]),
         suggested_sampling=suggested_sampling(settings, generation),
         tool_format=template.tool_format if knows_tools else None,
+        call_opening=CallOpening(tokenizer, template.tool_format) if knows_tools else None,
         thoughts=thoughts,
         marker_ids=template.marker_ids - shown,
         commit=commit,

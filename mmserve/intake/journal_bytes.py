@@ -19,7 +19,8 @@ def at_start(request: Request, max_tokens: int, spec: ModelSpec) -> int:
     prompt = 2 * len(request.prompt) + scored * (_LOGPROB_BYTES + _of_others(request))
     ids = len(request.sampling.logit_bias) + len(request.sampling.allowed_token_ids)
     pooled = spec.pooled_size * _POOLED_BYTES
-    return prompt + ids * _ID_BYTES + pooled + of_stretch(request, max_tokens)
+    hint = 2 * len(request.hint.tokens) if request.hint else 0
+    return prompt + hint + ids * _ID_BYTES + pooled + of_stretch(request, max_tokens)
 
 
 def of_stretch(request: Request, tokens_left: int) -> int:

@@ -7,10 +7,11 @@ from hashlib import sha256
 import msgspec
 
 from mmserve.grammar.kinds import Grammar
-from mmserve.grammar.matchers import GrammarCost
+from mmserve.grammar.match import GrammarCost
 from mmserve.intake.adapters import Adapter
 from mmserve.intake.media.cache import MediaFile
 from mmserve.request import Request
+from mmserve.text.call_opening import CallOpening
 from mmserve.text.output import TextRules
 
 
@@ -25,11 +26,15 @@ class PreparedRequest:
     """By the digests in the request."""
     client_seed: int | None
     adapter: Adapter | None = None
+    prediction: str = ""
+    """As `PredictionCount` takes it."""
     grammar: Grammar | None = None
     first_mask: bytes = b""
     grammar_cost: GrammarCost = field(default_factory=GrammarCost)
     needs_check: bool = False
     """Whether the grammar enforces less than the schema says."""
+    call_opening: CallOpening | None = None
+    """If the grammar binds only from where a tool call begins."""
 
     @cached_property
     def fingerprint(self) -> bytes:

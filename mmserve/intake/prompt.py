@@ -126,11 +126,11 @@ class PromptBuilder:
         return (IMAGE_SLOT if id == self._tokenizer.marker_id else id for id in ids)
 
     def _refuse_hopeless(self, prompt: str | list[int] | Chat, field: str) -> None:
-        if self._cannot_fit(prompt):
+        if self.cannot_fit(prompt):
             limit = f"the context's {self._context} tokens (--context-length)"
             raise ContextOverflow(field, f"is longer than {limit}", self._context)
 
-    def _cannot_fit(self, prompt: str | list[int] | Chat) -> bool:
+    def cannot_fit(self, prompt: str | list[int] | Chat) -> bool:
         """Spares a hopeless text its tokenising, which takes a hundred times its size in memory."""
         if isinstance(prompt, list):
             return len(prompt) > self._context

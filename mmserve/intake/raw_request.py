@@ -88,6 +88,8 @@ class RawRequest:
     adapter: str | None = None
     constraint: Constraint | None = None
     cache_salt: str | None = None
+    prediction: str = ""
+    """The same for all the prompts of a call."""
     sampling: Sampling = field(default_factory=Sampling)
     """The validator adds each answer's length and seed, and the model's own stop tokens."""
     choices: int = 1

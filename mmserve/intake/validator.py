@@ -12,10 +12,12 @@ from msgspec.structs import replace
 
 from mmserve.errors import InvalidRequest, OverLimit
 from mmserve.grammar.kinds import Grammar
-from mmserve.grammar.matchers import GrammarCost, Grammars, Match
+from mmserve.grammar.match import GrammarCost, Match
+from mmserve.grammar.matchers import Grammars
 from mmserve.intake import journal_bytes
 from mmserve.intake.adapters import Adapters
 from mmserve.intake.checkpoint import Checkpoint
+from mmserve.intake.hints import Predicted, read_prediction, read_text_layers, text_layers
 from mmserve.intake.limits import check_limits, check_task, fit_answer
 from mmserve.intake.media.cache import MediaCache, MediaFile
 from mmserve.intake.media.fetcher import Fetcher
@@ -32,8 +34,9 @@ from mmserve.intake.sampling import check_thought_can_end, fit_to_model, for_cho
 from mmserve.intake.text_rules import fit_rules
 from mmserve.intake.threads import Threads
 from mmserve.ipc.pool import BadInput, Owner
-from mmserve.request import Image, Request
+from mmserve.request import Hint, Image, Request
 from mmserve.settings import Settings
+from mmserve.text.conversation import Chat
 from mmserve.text.output import TextRules
 from mmserve_vision.layout import Layout
 
@@ -79,7 +82,9 @@ class Validator:
         lease.take(requests=max(0, answers - 1))  # the call has counted as one since it arrived
         # Drawn first, so that the seeds do not depend on which image is decoded sooner.
         seeds = [self._seeds.getrandbits(64) if raw.seed is None else raw.seed for raw in raws]
-        admit = partial(self._admit, media=self._media_reader(lease), cache_tokens=cache_tokens)
+        media = self._media_reader(lease)
+        predicted = await self._predicted(raws[0].prediction, media)
+        admit = partial(self._admit, media=media, cache_tokens=cache_tokens, predicted=predicted)
         jobs = (partial(admit, *pair) for pair in zip(raws, seeds, strict=True))
         rows = await in_parallel(jobs, self._decoders)
         if any(raw.constraint for raw in raws):
@@ -90,7 +95,7 @@ class Validator:
         """The prompt's ids, also if somewhat too many to answer, and its images' layouts."""
         if isinstance(text := raw.prompt, str):
             encode = partial(self._prompts.encode_raw, raw, text)
-            return await _run(self._media_reader(lease), _seconds(raw), encode), []
+            return await _run(self._media_reader(lease), _seconds(text), encode), []
         check_limits(raw, self._settings, self._spec)
         prompt, loaded, _ = await self._build(
             raw, lease.origin.salt(None), self._media_reader(lease)
@@ -100,7 +105,12 @@ class Validator:
         return self._prompts.visible_ids(prompt.ids, images), layouts
 
     async def _admit(
-        self, raw: RawRequest, seed: int, media: MediaReader, cache_tokens: int
+        self,
+        raw: RawRequest,
+        seed: int,
+        media: MediaReader,
+        cache_tokens: int,
+        predicted: Predicted,
     ) -> list[PreparedRequest]:
         sampling = fit_to_model(raw, self._spec, self._eos_ids)
         lease, adapter = media.lease, None
@@ -129,19 +139,35 @@ class Validator:
             salt=salt,
             top_logprobs=raw.top_logprobs,
             score_from=raw.score_from if scored else None,
+            hint=predicted.hint or await self._text_hint(loaded, max_tokens, media),
         )
-        lease.take(size=raw.choices * journal_bytes.at_start(request, max_tokens, self._spec))
+        size = journal_bytes.at_start(request, max_tokens, self._spec) + len(predicted.spelt)
+        lease.take(size=raw.choices * size)
         files = {digest: file for digest, (file, _) in zip(digests, loaded, strict=True)}
         choices = []
         for choice in range(raw.choices):
             own = replace(request, sampling=for_choice(sampling, max_tokens, seed, choice))
-            choices.append(PreparedRequest(raw.name, own, rules, files, raw.seed, adapter))
+            choices.append(
+                PreparedRequest(raw.name, own, rules, files, raw.seed, adapter, predicted.spelt)
+            )
         return choices
+
+    async def _predicted(self, text: str, media: MediaReader) -> Predicted:
+        if not text:
+            return Predicted()
+        return await _run(media, _seconds(text), partial(read_prediction, text, self._checkpoint))
+
+    async def _text_hint(
+        self, loaded: list[tuple[MediaFile, Layout]], max_tokens: int, media: MediaReader
+    ) -> Hint | None:
+        if not (text := text_layers((file for file, _ in loaded), max_tokens)):
+            return None
+        return await _run(media, _seconds(text), partial(read_text_layers, text, self._checkpoint))
 
     async def _build(
         self, raw: RawRequest, salt: bytes, media: MediaReader
     ) -> tuple[Prompt, list[tuple[MediaFile, Layout]], TextRules]:
-        seconds = _seconds(raw)
+        seconds = _seconds(raw.prompt)
         marked = await _run(media, seconds, partial(self._prompts.prepare, raw))
         pages = await self._images.load(raw, salt, media) if self._images else []
         loaded = [page for image in pages for page in image]
@@ -187,11 +213,13 @@ class Validator:
             for prepared in choices:
                 prepared.grammar, prepared.first_mask = grammar, first_mask
                 prepared.grammar_cost, prepared.needs_check = grammar_cost, grammar in checked
+                if prepared.text_rules.calls == "after text":
+                    prepared.call_opening = self._checkpoint.call_opening
 
 
-def _seconds(raw: RawRequest) -> float:
+def _seconds(prompt: str | list[int] | Chat) -> float:
     """Roughly what it takes to render or tokenise the prompt, or 0 for a short one."""
-    exceeded = takewhile(partial(is_longer, raw.prompt), _LENGTHS)
+    exceeded = takewhile(partial(is_longer, prompt), _LENGTHS)
     return 2 * max(exceeded, default=0) * _CHARACTER_SECONDS
 
 

@@ -6,12 +6,13 @@ the frame's descriptors.
 
 import asyncio
 import os
+import select
 import socket
 import struct
 import threading
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgspec
 
@@ -32,6 +33,14 @@ def _frame(record: msgspec.Struct, descriptors: int) -> bytearray:
 def close_all(descriptors: Sequence[int]) -> None:
     for descriptor in descriptors:
         os.close(descriptor)
+
+
+def in_memory(data: bytes) -> BinaryIO:
+    """A memfd that holds it."""
+    file = os.fdopen(os.memfd_create("mmserve-file"), "wb")
+    file.write(data)
+    file.flush()
+    return file
 
 
 def take_file(descriptor: int) -> bytes:
@@ -93,6 +102,14 @@ class Channel:
 
     def receive(self) -> Received:
         while (received := self._reader.take()) is None:
+            self._reader.read()
+        return received
+
+    def poll(self) -> Received | None:
+        """Does not wait."""
+        mail = select.poll()
+        mail.register(self._socket, select.POLLIN)
+        while (received := self._reader.take()) is None and mail.poll(0):
             self._reader.read()
         return received
 

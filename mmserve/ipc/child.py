@@ -9,7 +9,10 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from mmserve.ipc.channel import AsyncChannel
+import psutil
+from msgspec import Struct
+
+from mmserve.ipc.channel import AsyncChannel, in_memory
 from mmserve.ipc.child_log import Relay
 
 
@@ -34,6 +37,21 @@ class Child:
     @property
     def alive(self) -> bool:
         return self._process.poll() is None
+
+    def activity(self) -> tuple[float, bool]:
+        """Its seconds of the CPU so far, and whether it wants more now."""
+        with suppress(psutil.Error, OSError):
+            process = psutil.Process(self.pid)
+            return sum(process.cpu_times()[:2]), process.status() == psutil.STATUS_RUNNING
+        return 0, False
+
+    def brief(self, record: Struct, data: bytes) -> None:
+        """Sends what it needs to start. If that fails it ends, as after any other failed start."""
+        try:
+            with in_memory(data) as file:
+                self.channel.send(record, [file.fileno()])
+        except OSError:
+            self.channel.close()
 
     def kill(self) -> None:
         self._process.kill()

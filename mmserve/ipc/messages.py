@@ -1,13 +1,15 @@
 """Every record that passes between the front and the keeper, a worker or the adapters' reader."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
 from mmserve.callers import Share
+from mmserve.ipc.interning import Interned, Packed
+from mmserve.ipc.masks import Mask, Meanwhile, PackedPath, pack_path, unpack_path
 from mmserve.models.spec import ModelSpec, PackedAdapter
-from mmserve.request import Request
+from mmserve.request import Request, Source
 from mmserve.settings import Settings
 from mmserve_vision.layout import Size
 
@@ -41,6 +43,8 @@ class MemoryPlan(Struct, frozen=True, kw_only=True):
     """In the pool of the layers that have a window, if they have a pool of their own."""
     state_slots: int = 0
     """For recurrent states, live ones and snapshots alike: none, or at least `rows` + 2."""
+    draft_tokens: int = 0
+    """The most in a step that has drafts. 0 if none may."""
 
 
 class SharedStore(Struct, frozen=True):
@@ -48,6 +52,10 @@ class SharedStore(Struct, frozen=True):
 
     plan: MemoryPlan
     checksum: int
+
+
+class Preload(Message):
+    """Comes long before `Boot` to a spare worker that will use a GPU."""
 
 
 class MemoryQuery(Message):
@@ -83,7 +91,7 @@ class Handed(NamedTuple):
 
     recorder: int
     store: Sequence[int]
-    """The weights and the pool, if a keeper has them."""
+    """The weights, the pool and its index, if a keeper has them."""
     ties: Sequence[int]
     """For a rank, its group's rendezvous and then its links for cues."""
 
@@ -93,7 +101,7 @@ class Handed(NamedTuple):
     @classmethod
     def of(cls, boot: Boot, descriptors: list[int]) -> "Handed":
         recorder, *rest = descriptors
-        blocks = 2 if boot.store else 0
+        blocks = 3 if boot.store else 0
         return cls(recorder, rest[:blocks], rest[blocks:])
 
 
@@ -117,17 +125,30 @@ class Warm(Message):
     """The worker has captured all its graphs."""
 
 
+class Convict(Struct, frozen=True):
+    """Who killed the last worker, if that is known. Nothing that they left in a cache is kept."""
+
+    requests: list[int] = []
+    images: list[bytes] = []
+
+
 class Activate(Message):
-    """No other worker can write any more. Check the weights, run the canary, and serve."""
+    """No other worker can write any more. Check the weights and the caches, and serve."""
 
     batch_cap: int | None
     batch_cap_seconds: float
     """How often the cap doubles."""
-    check_tower: bool
+    convict: Convict
+    cache_epoch: int
 
 
 class Active(Message):
-    pass
+    canary_seconds: float
+    """With the check of the weights."""
+    cache_seconds: float
+    kept: dict[str, int]
+    """The slots that verified, by pool."""
+    damaged: int
 
 
 class Fatal(Message):
@@ -158,6 +179,8 @@ class Submit(Message):
     pixels: Pixels | None = None
     """Of an image that the worker is likely to ask for at once."""
     share: Share = Share()
+    alone_from: int = 0
+    """Before this position, a suspect may share steps with other suspects."""
 
 
 class Abort(Message):
@@ -165,16 +188,27 @@ class Abort(Message):
 
 
 class FlushCaches(Message):
-    pass
+    epoch: int
+    """No later worker trusts an earlier one's entries, even if this message is never read."""
 
 
-class Mask(Message):
-    """The tokens that are allowed at one place in an answer. The draws before it are free."""
+class Masks(Message):
+    masks: list[tuple[int, int, Packed, Meanwhile | None, PackedPath]]
 
-    id: int
-    output_index: int
-    bits: bytes
-    """One for each id, as far as the last that is set. With none, that place has to wait."""
+    @classmethod
+    def of(cls, masks: Iterable[Mask], sent: Interned) -> "Masks":
+        return cls(
+            [
+                (id, index, sent.pack(bits), meanwhile, pack_path(path, sent))
+                for id, index, bits, meanwhile, path in masks
+            ]
+        )
+
+    def unpack(self, received: Interned) -> list[Mask]:
+        return [
+            Mask(id, index, received.unpack(bits), meanwhile, unpack_path(path, received))
+            for id, index, bits, meanwhile, path in self.masks
+        ]
 
 
 class NeedPixels(Message):
@@ -194,6 +228,14 @@ class DropAdapter(Message):
 TopLogprobs = list[tuple[int, float]]
 
 
+class Drafted(NamedTuple):
+    """What became of one request's drafts in one step."""
+
+    source: Source
+    accepted: int
+    rejected: int
+
+
 class Token(Struct, array_like=True, gc=False):
     request: int
     id: int | None
@@ -204,6 +246,8 @@ class Token(Struct, array_like=True, gc=False):
     cached_tokens: int
     labels: bytes = b""
     """The logprobs of the request's `logprob_token_ids`, packed as float32."""
+    drafts: Drafted | None = None
+    """On the first of a step's tokens."""
 
 
 class Score(Struct, array_like=True, gc=False):
@@ -233,6 +277,7 @@ class Load(Struct, frozen=True, array_like=True):
     not_finite: int = 0
     feature_hits: int = 0
     feature_misses: int = 0
+    late_masks: int = 0
 
 
 class PromptWork(Struct, array_like=True):
@@ -261,6 +306,8 @@ class Progress(Message):
     pooled: dict[int, bytes] = {}
     """The embeddings or scores of the requests that end here, packed as float32."""
     prompt_work: PromptWork | None = None
+    guesses: dict[int, list[int]] = {}
+    """How answers under a grammar may go on, for their next masks' paths."""
 
 
 class Retrying(Message):
@@ -295,7 +342,16 @@ class AdapterRead(Message):
 
 ToKeeper = MemoryQuery | Boot
 ToWorker = (
-    ToKeeper | Activate | Submit | Abort | Mask | Pixels | AddAdapter | DropAdapter | FlushCaches
+    ToKeeper
+    | Preload
+    | Activate
+    | Submit
+    | Abort
+    | Masks
+    | Pixels
+    | AddAdapter
+    | DropAdapter
+    | FlushCaches
 )
 FromWorker = (
     MemoryReport | Loading | Ready | Warm | Active | Fatal | NeedPixels | Progress | Retrying

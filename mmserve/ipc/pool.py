@@ -6,20 +6,18 @@ work in any lane. A pool keeps enough for one lane, and starts more while severa
 
 import asyncio
 import logging
-import os
 import time
 from collections.abc import Callable, Container
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext, suppress
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, NamedTuple
 
-import psutil
 from msgspec import Struct
 
 from mmserve.call_record import CallRecord, Stage
 from mmserve.callers import Share
 from mmserve.errors import Unavailable
-from mmserve.ipc.channel import Received, close_all
+from mmserve.ipc.channel import Received, close_all, in_memory
 from mmserve.ipc.child import Child, describe_exit
 from mmserve.ipc.lanes import LANES, Cost, Turn, new_lanes
 
@@ -81,12 +79,7 @@ class _Process(Child):
         self._spec, self._copiers, self._has_started = spec, copiers, False
         self.idle_since = time.monotonic()
         if spec.briefing:  # now, so that a spare is ready by the time that it is needed
-            record, data = spec.briefing
-            try:
-                with _in_memory(data) as file:
-                    self.channel.send(record, [file.fileno()])
-            except OSError:
-                self.channel.close()  # which ends the process, and its first job tries another
+            self.brief(*spec.briefing)
 
     async def ask(self, compose: Compose, turn: Turn, on_tick: Callable[[], None]) -> Received:
         if not self._has_started:
@@ -111,7 +104,7 @@ class _Process(Child):
             with suppress(TimeoutError):
                 async with asyncio.timeout(_WATCH_SECONDS):
                     return await self.channel.receive()
-            turn.seconds, (cpu, is_runnable) = time.monotonic() - start, self._activity()
+            turn.seconds, (cpu, is_runnable) = time.monotonic() - start, self.activity()
             if turn.seconds > self._spec.seconds:
                 await self.end()
                 raise Hung(self._spec.on_hang)
@@ -124,22 +117,15 @@ class _Process(Child):
                 raise _Interrupted
             on_tick()
 
-    def _activity(self) -> tuple[float, bool]:
-        """Its seconds of the CPU so far, and whether it wants more now."""
-        with suppress(psutil.Error, OSError):
-            process = psutil.Process(self.pid)
-            return sum(process.cpu_times()[:2]), process.status() == psutil.STATUS_RUNNING
-        return 0, False
-
     async def _send(self, record: Struct, data: bytes | None) -> None:
         if data is None:
             self.channel.send(record)
             return
         # In a memfd: through the socket, a photo would take a dozen turns of a busy event loop.
         if len(data) <= _INLINE_BYTES:
-            file = _in_memory(data)
+            file = in_memory(data)
         else:
-            file = await asyncio.wrap_future(self._copiers.submit(_in_memory, data))
+            file = await asyncio.wrap_future(self._copiers.submit(in_memory, data))
         with file:
             self.channel.send(record, [file.fileno()])
 
@@ -162,13 +148,13 @@ class Pool:
         self._copiers = ThreadPoolExecutor(len(LANES) * size, "mmserve-copy")
         self._retirement: asyncio.Task[None] | None = None
         self._jobs: set[asyncio.Task[Received]] = set()
-        self._has_started = self._is_closed = False
+        self._kept, self._is_closed = 0, False
         self.on_fault: Callable[[str], None] = lambda kind: None
         """Hears of each `crash` and `hang`."""
 
-    def start(self) -> None:
-        """Otherwise the first job does."""
-        self._has_started = True
+    def start(self, count: int | None = None) -> None:
+        """So many, or all. The first job starts the rest."""
+        self._kept = max(self._kept, count or self.size)
         self._replace_dead()
 
     @property
@@ -257,7 +243,7 @@ class Pool:
         for process in [process for process in self._idle if not process.alive]:
             self._idle.remove(process)
             process.channel.close()
-        self._start_up_to(self.size if self._has_started else 0)
+        self._start_up_to(self._kept)
 
     def _start_up_to(self, count: int) -> None:
         if self._is_closed:
@@ -280,13 +266,6 @@ class Pool:
             else:
                 await asyncio.sleep(_SURPLUS_SECONDS / 10)
         self._retirement = None
-
-
-def _in_memory(data: bytes) -> BinaryIO:
-    file = os.fdopen(os.memfd_create("mmserve-file"), "wb")
-    file.write(data)
-    file.flush()
-    return file
 
 
 def _drop_result(task: "asyncio.Task[Received]") -> None:

@@ -33,6 +33,8 @@ class Answer:
     image_tokens: int
     cached_tokens: int
     reasoning_tokens: int = 0
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
     top_logprobs: list[list[Logprob]] = field(default_factory=list, repr=False)
     """For each token, the likeliest at its place. Like the next three, empty unless asked for."""
     label_logprobs: list[list[Logprob]] = field(default_factory=list, repr=False)

@@ -33,6 +33,8 @@ class Results:
             prompt_tokens=len(generation.prompt),
             image_tokens=generation.image_tokens,
             cached_tokens=generation.cached_tokens,
+            accepted_prediction_tokens=generation.prediction.accepted,
+            rejected_prediction_tokens=generation.prediction.rejected,
             **self._about_the_prompt(generation),
         )
 

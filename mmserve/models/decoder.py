@@ -10,6 +10,7 @@ from mmserve.models.decoder_spec import DecoderSpec
 from mmserve.models.layers.block import Block
 from mmserve.models.layers.forward_batch import Cache, ForwardBatch, Rows
 from mmserve.models.layers.layer import Layer
+from mmserve.models.layers.mtp import MtpHead
 from mmserve.models.layers.per_layer import PerLayerEmbeddings
 from mmserve.models.layers.projection import Projection, empty_weight, normalise
 from mmserve.models.loading.checks import check_shape
@@ -21,7 +22,10 @@ from mmserve_kernels.matmul.lora_matrices import OwnMatrices, replace_products
 
 
 class Decoder(nn.Module):
-    """Split where the caches are complete: only rows that need logits finish the last layer."""
+    """Split where the caches are complete: only rows that need logits finish the last layer.
+
+    With a head for multi-token prediction all do, and `forward` leaves their hidden states.
+    """
 
     def __init__(self, spec: DecoderSpec) -> None:
         super().__init__()
@@ -31,6 +35,7 @@ class Decoder(nn.Module):
         self.layers = [Layer(layer, spec) for layer in spec.layers]
         self.registered_layers = nn.ModuleList(self.layers)
         self.norm = empty_weight(spec.hidden_size)
+        self.mtp = MtpHead(spec) if spec.has_mtp else None
         self.head_tokens = range(spec.vocab_size)
         """Those whose logits this process works out."""
         self._narrowed_head: Narrowed | None = None
@@ -64,8 +69,13 @@ class Decoder(nn.Module):
                 add_features(batch.sources, self.spec.vocab_size, level, rows.residual)
         if last.embeddings is not None and embeddings is not None:
             last.embeddings.copy_(embeddings[:, -1])
+        if self.mtp:
+            last.residual.copy_(self._finish(last))
 
     def hidden_states(self, rows: Rows) -> Tensor:
+        return rows.residual if self.mtp else self._finish(rows)
+
+    def _finish(self, rows: Rows) -> Tensor:
         return normalise(self.layers[-1].finish(rows), self.norm, self.spec, rows.residual)
 
     def logits(self, rows: Rows, out: Tensor) -> Tensor:
@@ -73,6 +83,10 @@ class Decoder(nn.Module):
         heads = rows.adapters.heads if rows.adapters else None
         logits, cap = self._apply_head(x, heads, out), self.spec.logit_cap
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+
+    def likeliest(self, hidden: Tensor, logits: Tensor) -> Tensor:
+        """The tokens for these hidden states. `logits` is scratch."""
+        return self._apply_head(hidden, None, logits).argmax(1)
 
     def head_row(self, token: int) -> Tensor:
         """In float32."""
@@ -137,7 +151,7 @@ class Decoder(nn.Module):
         """All of them, however deep, each with what comes before its tensors' names."""
         if self.per_layer:
             yield "", self.per_layer
-        for index, layer in enumerate(self.layers):
+        for index, layer in enumerate([*self.layers, self.mtp] if self.mtp else self.layers):
             for module in layer.modules():
                 if isinstance(module, Block):
                     yield f"layers.{index}.", module
@@ -162,4 +176,5 @@ class Decoder(nn.Module):
     def scratch_bytes(self, tokens: int, itemsize: int) -> int:
         """The most that a pass needs at once."""
         held = self.per_layer.scratch_bytes(tokens, itemsize) if self.per_layer else 0
-        return held + max(layer.scratch_bytes(tokens, itemsize) for layer in self.layers)
+        stages = [*self.layers, self.mtp] if self.mtp else self.layers
+        return held + max(each.scratch_bytes(tokens, itemsize) for each in stages)

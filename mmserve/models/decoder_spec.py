@@ -89,6 +89,11 @@ class DeltaNetSpec(Struct, frozen=True, kw_only=True, tag=True):
         return 2 * self.key_heads * self.key_size + self.output_size
 
     @property
+    def held_size(self) -> int:
+        """What the state needs of a token: the convolution's input, and each head's two gates."""
+        return self.channels + 2 * self.value_heads
+
+    @property
     def input_parts(self) -> dict[str, int]:
         return {"in_proj_qkv": self.channels, "in_proj_z": self.output_size}
 
@@ -151,7 +156,23 @@ class DecoderSpec(Struct, frozen=True, kw_only=True):
     logit_cap: float | None = None
     overflows_float16: bool = False
     prediction_layers: int = 0
-    """For multi-token prediction, if the checkpoint numbers them on from the last layer."""
+    """Those for multi-token prediction that the config names."""
+    has_mtp: bool = False
+    """The first of them is loaded, as a head that drafts."""
+
+    @property
+    def mtp_layer(self) -> LayerSpec:
+        return next(layer for layer in reversed(self.layers) if layer.mixer.group == "full")
+
+    @property
+    def mtp_share(self) -> float:
+        """The weights that a draft reads, as a share of those that a token does."""
+        own = self.mtp_layer.active_width + 2 * self.hidden_size + self.vocab_size
+        return own / (sum(layer.active_width for layer in self.layers) + self.vocab_size)
+
+    @property
+    def cached_layers(self) -> tuple[LayerSpec, ...]:
+        return (*self.layers, self.mtp_layer) if self.has_mtp else self.layers
 
     @property
     def attention(self) -> list[AttentionSpec]:

@@ -8,10 +8,11 @@ from torch import Tensor, nn
 
 from mmserve.models.decoder import Decoder
 from mmserve.models.layers.projection import Projection
+from mmserve.models.loading.mtp import decoder_name
 from mmserve.models.quantization.layers import quantize
 from mmserve.models.sharded_decoder import ShardedDecoder
 from mmserve.models.sharding import Share
-from mmserve.models.spec import DECODER_PREFIX, ModelSpec
+from mmserve.models.spec import ModelSpec
 from mmserve_kernels.matmul.lora import Sites
 from mmserve_vision.families.registry import build_tower
 from mmserve_vision.towers.layers import Linear, Norm
@@ -62,7 +63,8 @@ class Model(nn.Module):
 
     def canonical_name(self, saved: str) -> str:
         """One name for a tensor or layer, whichever release of transformers saved it."""
-        return DECODER_PREFIX.sub("", self.tower.canonical_name(saved) if self.tower else saved)
+        name = self.tower.canonical_name(saved) if self.tower else saved
+        return decoder_name(name, self.spec.decoder)
 
     def layers(self) -> list[nn.Module]:
         """A module of each layer, in the tower and the decoder, that every pass calls."""

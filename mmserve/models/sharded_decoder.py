@@ -34,7 +34,7 @@ class ShardedDecoder(Decoder):
         self._all_reduce = all_reduce
         for projection in self.linears():
             projection.all_reduce = all_reduce
-        for layer in self.layers:
+        for layer in [*self.layers, self.mtp.layer] if self.mtp else self.layers:
             for module in layer.partial_sums():
                 module.register_forward_hook(lambda _, __, output: all_reduce(output))
 

@@ -13,6 +13,7 @@ MAX_GRAPH_SQUARES = 1024
 
 _ROWS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 _LEAST_HEAD_ROWS = 32  # a prompt is scored in such slices too
+_LEAST_DRAFT_TOKENS = 8
 _TOKENS = (32, *range(64, 1024, 64), *range(1024, MAX_GRAPH_TOKENS + 1, 128))
 # On an H100, cuBLAS picks slower 16-bit kernels for most multiples of 64 than for one row less.
 _UNROUND_TOKENS = tuple(size - 1 if size > 256 and size % 256 else size for size in _TOKENS)
@@ -26,28 +27,41 @@ class Shape(NamedTuple):
     tokens: int
     decodes: int
     query_tiles: int
+    has_drafts: bool = False
+    """Then all its tokens are decodes, and each has a draw."""
 
 
 class Buckets:
     def __init__(
-        self, rows: int, step_tokens: int, tower_tiles: int, pads: bool, is_fp8: bool = False
+        self,
+        rows: int,
+        step_tokens: int,
+        tower_tiles: int,
+        pads: bool,
+        is_fp8: bool = False,
+        drafts: bool = False,
     ) -> None:
         self._pads = pads
-        self.rows = _up_to(_ROWS, rows)
-        self.head_rows = max(self.rows[-1], _LEAST_HEAD_ROWS)
+        streams = _up_to(_ROWS, rows)
+        self.head_rows = max(streams[-1], _LEAST_HEAD_ROWS)
         """Logits are computed this many rows at a time, which bounds their memory."""
+        self.rows = _up_to(_ROWS, self.head_rows) if drafts else streams
         self.tiles = [size for size in _TILES if size <= tower_tiles]
-        self.shapes = [Shape(size, size, 0) for size in self.rows] + [
+        self.shapes = [Shape(size, size, 0) for size in streams] + [
             Shape(size, min(size, rows), size // QUERY_TILE + _SPARE_QUERY_TILES)
             for size in _up_to(_TOKENS if is_fp8 else _UNROUND_TOKENS, step_tokens)
         ]
+        self.draft_tokens = self.head_rows if drafts else 0
+        sizes = (size for size in _ROWS if _LEAST_DRAFT_TOKENS <= size <= self.draft_tokens)
+        self.draft_shapes = [Shape(size, size, 0, True) for size in sizes]
 
     @property
     def max_tokens(self) -> int:
-        return max(shape.tokens for shape in self.shapes)
+        return max(self.draft_tokens, *(shape.tokens for shape in self.shapes))
 
     def fit_shape(self, needed: Shape) -> Shape:
-        for shape in self.shapes if self._pads else ():
+        shapes = self.draft_shapes if needed.has_drafts else self.shapes
+        for shape in shapes if self._pads else ():
             if (
                 shape.tokens >= needed.tokens
                 and shape.decodes >= needed.decodes

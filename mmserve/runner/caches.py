@@ -24,7 +24,7 @@ class CachePart(NamedTuple):
 
 def cache_parts(decoder: DecoderSpec, dtype: torch.dtype, fp8: bool) -> Iterator[CachePart]:
     narrow = torch.float8_e4m3fn if fp8 else dtype
-    for layer in decoder.layers:
+    for layer in decoder.cached_layers:
         mixer = layer.mixer
         if not isinstance(mixer, AttentionSpec):
             matrices = mixer.value_heads, mixer.key_size, mixer.value_size

@@ -11,6 +11,7 @@ from mmserve_kernels.attention.paged import QUERY_TILE
 from mmserve_kernels.deltanet.batch import BLOCK_TOKENS, NO_STATE
 
 ENTRY_WORDS = 4
+NO_SLOT = -1
 BLOCKS_PER_TILE = QUERY_TILE // BLOCK_TOKENS
 
 
@@ -25,6 +26,17 @@ class PageEntries:
     def add_decode(self, first: int, position: int, pages: "array[int]") -> None:
         self.slots.append(pages[position // PAGE_SIZE] * PAGE_SIZE + position % PAGE_SIZE)
         self.decodes.extend((first, 1, position + 1, len(self._heap)))
+        self._heap.extend(pages)
+
+    def add_drafts(
+        self, first: int, start: int, width: int, pages: "array[int]", queries: int
+    ) -> None:
+        """A decode of `width` tokens, in entries of so many `queries`."""
+        positions = range(start, start + width)
+        self.slots.extend([pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for at in positions])
+        for done in range(0, width, queries):
+            length = min(queries, width - done)
+            self.decodes.extend((first + done, length, start + done + length, len(self._heap)))
         self._heap.extend(pages)
 
     def add_prefill(self, first: int, start: int, end: int, pages: "array[int]") -> None:
@@ -53,7 +65,7 @@ class StateEntries:
 
     def add_decode(self, first: int, chunk: Chunk) -> None:
         assert chunk.state
-        self.decodes.extend((first, chunk.state.source, chunk.state.target, 0))
+        self.decodes.extend((first, chunk.state.source, chunk.state.target, 1 + chunk.drafts))
 
     def add_prefill(self, first: int, chunk: Chunk) -> None:
         """A block ends wherever a snapshot is taken."""

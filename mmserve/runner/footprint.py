@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import torch
 
+from mmserve.models.decoder_spec import DeltaNetSpec
 from mmserve.models.lora.adapter import slot_elements
 from mmserve.models.model import Model
 from mmserve.models.quantization.layers import quantized_projections
@@ -56,6 +57,7 @@ class Footprint:
         self._spec, self._model, self._dtype, self._on_gpu = spec, model, dtype, on_gpu
         self._itemsize = dtype.itemsize
         self._has_graphs = on_gpu and not settings.disable_cuda_graph
+        self._drafts = not (settings.disable_speculation or spec.pooled_size)
         self._weight_bytes = model.weight_bytes(dtype)
         self._pixel_bytes = 3 * min(settings.max_image_pixels, MAX_WHOLE_PIXELS)
 
@@ -74,6 +76,7 @@ class Footprint:
             **worker,
             "standby worker": (sum(worker.values()) + self._warm_up(sizes)) * sizes.has_standby,
             "keeper": process * sizes.has_standby,
+            "spare worker": 0 if self._on_gpu else _PYTHON_PROCESS_BYTES * sizes.has_standby,
         }
 
     def feature_tiles(self, sizes: Sizes) -> int:
@@ -83,6 +86,9 @@ class Footprint:
         if isinstance(vision, WholeFamily):
             least = min(least, -(-sizes.tokens // vision.rows_per_tile))
         return max(sizes.cached_tiles, least)
+
+    def draft_tokens(self, sizes: Sizes) -> int:
+        return self._buckets(sizes).draft_tokens
 
     def staging_bytes(self, sizes: Sizes) -> int:
         if not (vision := self._spec.vision):
@@ -95,7 +101,10 @@ class Footprint:
         spec, logits = self._spec, self._logits(sizes)
         layout = InputLayout(spec, self._buckets(sizes), sizes.rows, self._most_tokens(sizes))
         row = 2 * spec.decoder.hidden_size + spec.decoder.layers[-1].mixer.output_size
-        graphs = 0
+        mixers = (layer.mixer for layer in spec.decoder.layers)
+        held = sum(mixer.held_size for mixer in mixers if isinstance(mixer, DeltaNetSpec))
+        fed_back = sizes.rows + 1 + self._buckets(sizes).head_rows if spec.decoder.has_mtp else 0
+        drafts, graphs = self.draft_tokens(sizes) * held + fed_back * spec.decoder.hidden_size, 0
         if self._has_graphs:  # which share one pool, and the tower's have buffers beside it
             step = self._step(sizes._replace(step_tokens=min(sizes.step_tokens, MAX_GRAPH_TOKENS)))
             graphs = step + self._graph_tower(sizes) + _SAMPLER_BYTES * logits
@@ -103,7 +112,8 @@ class Footprint:
         return {
             NARROWED: 0 if self._on_gpu else self._narrowed(),
             "inputs and logits": 4 * (layout.words + sizes.rows * spec.pooled_size)
-            + (layout.largest.tokens * row + logits) * self._itemsize,
+            + ((layout.largest.tokens + sizes.rows + 1) * row + logits) * self._itemsize,
+            "drafts": drafts * self._itemsize,
             "CUDA graphs": graphs,
             "NCCL": _NCCL_BYTES if self._on_gpu and spec.shard else 0,
             "runtime": runtime if self._on_gpu else _PYTHON_PROCESS_BYTES,
@@ -156,5 +166,5 @@ class Footprint:
         return sizes.step_tokens + self._spec.bidirectional_rows
 
     def _buckets(self, sizes: Sizes) -> Buckets:
-        most_tokens = self._most_tokens(sizes)
-        return Buckets(sizes.rows, most_tokens, sizes.tower_tiles, self._on_gpu, self._spec.is_fp8)
+        most = sizes.rows, self._most_tokens(sizes), sizes.tower_tiles
+        return Buckets(*most, self._on_gpu, self._spec.is_fp8, self._drafts)

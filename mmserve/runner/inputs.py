@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -9,25 +10,27 @@ import torch
 from msgspec.structs import astuple
 from torch import Tensor
 
+from mmserve.engine.drafts import MAX_DRAFTS
 from mmserve.engine.plan import Chunk
 from mmserve.engine.sequence import Sequence
 from mmserve.models.decoder_spec import CacheGroup
+from mmserve.request import IMAGE_SLOT
 from mmserve.runner.buckets import Buckets, Shape
-from mmserve.runner.entries import BLOCKS_PER_TILE, ENTRY_WORDS, PageEntries, StateEntries
+from mmserve.runner.entries import BLOCKS_PER_TILE, ENTRY_WORDS, NO_SLOT, PageEntries, StateEntries
 from mmserve.runner.masks import Masks
-from mmserve.runner.positions import AXES
 from mmserve.runner.rows import BIAS, RowStates
 from mmserve.runner.sections import InputLayout
 from mmserve.runner.store import Store, pool_rows
 from mmserve_kernels.attention.paged import AttentionBatch
+from mmserve_kernels.attention.shapes import free_queries
 from mmserve_kernels.deltanet.batch import StateBatch
+from mmserve_kernels.drafts.place import StepInputs
+from mmserve_kernels.drafts.stream import Stream
 from mmserve_kernels.matmul.lora import NO_ADAPTER
 from mmserve_kernels.rope import Places
 from mmserve_kernels.rotary import Rotary, rotations
-from mmserve_kernels.sampling.sampler import NO_MASK, pack_row
+from mmserve_kernels.sampling.sampler import NO_MASK, ROW_WORDS, pack_row
 from mmserve_vision.layout import NEWLINE
-
-_NO_SLOT = -1
 
 
 class _Gathered:
@@ -35,18 +38,55 @@ class _Gathered:
 
     def __init__(self, groups: Iterable[CacheGroup]) -> None:
         self.sources, self.positions, self.adapter_slots = array("i"), array("i"), array("i")
-        self.last_tokens, self.heap = array("i"), array("i")
+        self.last_tokens, self.next_sources = array("i"), array("i")
+        self.heap = array("i", [0])  # so that no mask starts at NO_MASK
         self.pages = {group: PageEntries(self.heap) for group in groups}
         self.states = StateEntries()
+        self.streams: list[Stream] = []
         self.sampling: list[bytes] = []
         self.bidirectional: list[range] = []
         """Runs of tokens that see each other."""
+
+    def add_padding(self, axes: int) -> None:
+        self.sources.append(0)
+        self.positions.extend([0] * axes)
+        for entries in self.pages.values():
+            entries.slots.append(NO_SLOT)
+
+    def add_stream(self, chunk: Chunk, position: int, axes: int) -> None:
+        """After its first token. The device fills in the drafts."""
+        token, guess = len(self.sources) - 1, array("i")
+        if chunk.drafts and chunk.uses_mtp:
+            guess.append(0)
+        elif chunk.drafts and chunk.proposal:
+            guess = chunk.proposal.tokens
+        own = token, len(self.last_tokens) - 1, chunk.width, chunk.sequence.row, bool(chunk.slack)
+        entries = next(iter(self.pages.values())).counts[0], self.states.counts[0]
+        self.streams.append(Stream(*own, *entries, len(self.heap), len(guess)))
+        self.heap.extend(guess)
+        drafts = range(1, chunk.width)
+        self.sources.extend([0] * chunk.drafts)
+        self.positions.extend([position + depth for depth in drafts for _ in range(axes)])
+        self.last_tokens.extend([token + depth for depth in drafts])
+
+    def add_next_sources(self, chunk: Chunk) -> None:
+        """After its tokens."""
+        self.next_sources += self.sources[len(self.next_sources) + 1 : -chunk.drafts or None]
+        if chunk.draws:
+            draws = len(self.last_tokens)
+            self.next_sources.extend(range(chunk.drafts - draws, -draws - 1, -1))
+            return
+        # An image's next row may not be encoded yet. A stand-in costs only some acceptance.
+        follower = max(chunk.sequence.tokens[chunk.end : chunk.end + 1], default=IMAGE_SLOT)
+        self.next_sources.append(max(self.sources[-1], 0) if follower == IMAGE_SLOT else follower)
 
     @property
     def shape(self) -> Shape:
         decodes, tiles = next(iter(self.pages.values())).counts
         *_, blocks = self.states.counts
-        return Shape(len(self.sources), decodes, max(tiles, -(-blocks // BLOCKS_PER_TILE)))
+        tiles = max(tiles, -(-blocks // BLOCKS_PER_TILE))
+        has_drafts = any(stream.width > 1 for stream in self.streams)
+        return Shape(len(self.sources), decodes, tiles, has_drafts)
 
 
 class Inputs:
@@ -59,6 +99,11 @@ class Inputs:
         self._masks = Masks(store.spec, states)
         self._layout = layout = InputLayout(store.spec, buckets, plan.rows, plan.most_tokens)
         self._axes, self.largest = layout.axes, layout.largest
+        self.decode_queries = 1 + MAX_DRAFTS
+        """The tokens in an attention entry of a step with drafts. The twin takes any number."""
+        if store.device.type == "cuda":
+            groups = (each.heads // each.kv_heads for each in decoder.attention)
+            self.decode_queries = free_queries(max(groups))
 
         self._buffer = torch.zeros(layout.words, dtype=torch.int32, device=store.device)
         self.device = layout.split(self._buffer)
@@ -69,21 +114,27 @@ class Inputs:
         ]
         self._host_sections = [layout.split(host.numpy()) for host in self._hosts]
         self._copied = [torch.cuda.Event() for _ in self._hosts] if on_gpu else None
-        self._turn = 0
+        self._turn, self._gathered = 0, _Gathered(self._groups)
 
-    def upload(self, chunks: list[Chunk]) -> Shape:
+    def upload(self, chunks: list[Chunk], with_draws: bool) -> Shape:
         """Returns the room that the step was padded to."""
-        gathered = _Gathered(self._groups)
+        self._gathered = gathered = _Gathered(self._groups)
         for chunk in chunks:
             self._add_tokens(gathered, chunk)
-            self._add_sampling(gathered, chunk)
+            if self._spec.decoder.has_mtp:
+                gathered.add_next_sources(chunk)
+        if with_draws:
+            self._add_draws(gathered, chunks)
         for chunk in chunks if self._spec.adapter_slots else ():
-            gathered.adapter_slots += array("i", [chunk.sequence.adapter_slot]) * (
-                chunk.end - chunk.start
-            )
+            gathered.adapter_slots += array("i", [chunk.sequence.adapter_slot]) * chunk.width
         shape = self._buckets.fit_shape(gathered.shape)
         self._send(gathered, shape.tokens)
         return shape
+
+    def upload_draws(self, chunks: list[Chunk]) -> None:
+        """For the last upload, which went without. Only the sampler reads what this changes."""
+        self._add_draws(self._gathered, chunks)
+        self._send_from(self._layout.sampling_start, self._gathered)
 
     def upload_padding(self) -> None:
         """Inputs with which any stage can run, and writes nothing that a request uses."""
@@ -97,7 +148,9 @@ class Inputs:
             places = Places(rotations(rotary, positions), own.slots[: shape.tokens])
             lists = _entries(own.decodes, shape.decodes), _entries(own.tiles, shape.query_tiles)
             ahead = sections.ahead if spec.bidirectional and len(sections.ahead) else None
-            batches[group] = places, AttentionBatch(*lists, own.counts, sections.heap, ahead)
+            queries = self.decode_queries if shape.has_drafts else 1
+            batch = AttentionBatch(*lists, own.counts, sections.heap, ahead, queries)
+            batches[group] = places, batch
         return batches
 
     def states(self, shape: Shape) -> StateBatch | None:
@@ -106,26 +159,36 @@ class Inputs:
         own, tiles = self.device.states, shape.query_tiles
         runs = _entries(own.runs, min(tiles, self.largest.decodes))
         blocks = _entries(own.blocks, BLOCKS_PER_TILE * tiles)
-        return StateBatch(_entries(own.decodes, shape.decodes), runs, blocks, own.counts)
+        decodes = _entries(own.decodes, shape.decodes)
+        return StateBatch(decodes, runs, blocks, own.counts, shape.has_drafts)
+
+    def to_place(self) -> StepInputs:
+        sections = self.device
+        return StepInputs(
+            sections.sources,
+            sections.positions.view(-1, self._axes),
+            tuple(own.slots for own in sections.pages),
+            tuple(own.decodes.view(-1, ENTRY_WORDS) for own in sections.pages),
+            sections.sampling.view(-1, ROW_WORDS),
+            sections.heap,
+        )
+
+    @property
+    def streams(self) -> int:
+        """Those of the last upload that have drafts, or follow some."""
+        return len(self._gathered.streams)
 
     def _add_tokens(self, gathered: _Gathered, chunk: Chunk) -> None:
         sequence, start, end = chunk.sequence, chunk.start, chunk.end
         first = len(gathered.sources)
-        gathered.last_tokens.append(first + end - start - 1)
+        gathered.last_tokens.append(first + max(end - start - 1, 0))
+        if start == end:
+            gathered.add_padding(self._axes)
+            return
         family = self._spec.vision if self._axes > 1 else None
         if end - start == 1 and start >= sequence.prompt_length:
-            on_host = start < len(sequence.tokens)
-            gathered.sources.append(sequence.tokens[start] if on_host else -sequence.row - 1)
-            if family:
-                shift = self._states.of(sequence).positions(sequence, family).shift
-                gathered.positions.extend([start + shift] * AXES)
-            else:
-                gathered.positions.append(start)
-            for group, entries in gathered.pages.items():
-                pages = sequence.pages if group == "full" else sequence.window_pages
-                entries.add_decode(first, start, pages)
-            if self._has_states:
-                gathered.states.add_decode(first, chunk)
+            shift = self._states.of(sequence).positions(sequence, family).shift if family else 0
+            self._add_decode(gathered, chunk, start + shift)
             return
         gathered.sources.frombytes(self._sources(sequence, start, end).tobytes())
         if family:
@@ -141,6 +204,22 @@ class Inputs:
         for span in sequence.request.spans() if self._spec.bidirectional_rows else ():
             if inside := range(max(span.start, start) - start, min(span.stop, end) - start):
                 gathered.bidirectional.append(range(first + inside.start, first + inside.stop))
+
+    def _add_decode(self, gathered: _Gathered, chunk: Chunk, position: int) -> None:
+        sequence, start, first = chunk.sequence, chunk.start, len(gathered.sources)
+        on_host = start < len(sequence.tokens)
+        gathered.sources.append(sequence.tokens[start] if on_host else -sequence.row - 1)
+        gathered.positions.extend([position] * self._axes)
+        if chunk.drafts or chunk.slack:
+            gathered.add_stream(chunk, position, self._axes)
+        for group, entries in gathered.pages.items():
+            pages = sequence.pages if group == "full" else sequence.window_pages
+            if chunk.drafts:
+                entries.add_drafts(first, start, chunk.width, pages, self.decode_queries)
+            else:
+                entries.add_decode(first, start, pages)
+        if self._has_states:
+            gathered.states.add_decode(first, chunk)
 
     def _sources(self, sequence: Sequence, start: int, end: int) -> np.ndarray:
         sources = np.array(sequence.tokens[start:end], dtype=np.int32)
@@ -158,30 +237,41 @@ class Inputs:
             sources[places[inside] - start] = found[inside]
         return sources
 
-    def _add_sampling(self, gathered: _Gathered, chunk: Chunk) -> None:
-        sequence, sampling = chunk.sequence, chunk.sequence.sampling
-        output_index = chunk.end - sequence.prompt_length if chunk.draws else -1
-        bars_stops = 0 <= output_index < sampling.min_new_tokens
-        biases = b""
-        if bars_stops or sampling.logit_bias:
-            biases = self._states.of(sequence).biases(sequence, bars_stops)
-        mask_start = NO_MASK
-        has_mask = sequence.is_guided or sampling.allowed_token_ids
-        if has_mask and chunk.draws and (mask := self._masks.of(chunk)):
-            mask_start = len(gathered.heap)
-            gathered.heap.frombytes(mask)
-        gathered.sampling.append(
-            pack_row(
-                sampling,
-                row=sequence.row,
-                output_index=output_index,
-                bias_start=len(gathered.heap),
-                bias_count=len(biases) // BIAS.size,
-                mask_start=mask_start,
-            )
-        )
-        if biases:
-            gathered.heap.frombytes(biases)
+    def _add_draws(self, gathered: _Gathered, chunks: list[Chunk]) -> None:
+        heap = gathered.heap
+        mask_starts = {b"": NO_MASK}  # answers under one grammar mostly share a few
+
+        def start_of(mask: bytes) -> int:
+            if mask not in mask_starts:
+                mask_starts[mask] = len(heap)
+                heap.frombytes(mask)
+            return mask_starts[mask]
+
+        for chunk in chunks:
+            sequence, sampling = chunk.sequence, chunk.sequence.sampling
+            output_index = chunk.end - sequence.prompt_length if chunk.draws else -1
+            bars_stops = 0 <= output_index < sampling.min_new_tokens
+            biases = b""
+            if bars_stops or sampling.logit_bias:
+                biases = self._states.of(sequence).biases(sequence, bars_stops)
+            starts = [NO_MASK] * (1 + chunk.drafts) if chunk.draws else []
+            if chunk.draws and (sequence.is_guided or sampling.allowed_token_ids):
+                starts = [start_of(mask) for mask in self._masks.of(chunk)]
+            for depth in range(1 + chunk.drafts):
+                draws = depth < len(starts)
+                gathered.sampling.append(
+                    pack_row(
+                        sampling,
+                        row=sequence.row,
+                        output_index=output_index + depth if draws else -1,
+                        bias_start=len(heap),
+                        bias_count=len(biases) // BIAS.size,
+                        mask_start=starts[depth] if draws else NO_MASK,
+                        depth=depth,
+                    )
+                )
+            if biases:
+                heap.frombytes(biases)
 
     def _send(self, gathered: _Gathered, tokens: int) -> None:
         self._turn ^= 1
@@ -189,6 +279,7 @@ class Inputs:
             self._copied[self._turn].synchronize()
         host = self._host_sections[self._turn]
         _write(host.sources[:tokens], gathered.sources, 0)
+        _write(host.next_sources[:tokens], gathered.next_sources, 0)
         _write(host.positions[: self._axes * tokens], gathered.positions, 0)
         _write(host.adapter_slots[:tokens], gathered.adapter_slots, NO_ADAPTER)
         host.ahead[:tokens] = 0
@@ -196,7 +287,7 @@ class Inputs:
             host.ahead[run.start : run.stop] = np.arange(len(run))[::-1]
         for own, entries in zip(host.pages, gathered.pages.values(), strict=True):
             own.counts[:] = entries.counts
-            _write(own.slots[:tokens], entries.slots, _NO_SLOT)
+            _write(own.slots[:tokens], entries.slots, NO_SLOT)
             _write(own.decodes, entries.decodes)
             _write(own.tiles, entries.tiles())
         if self._has_states:
@@ -204,11 +295,18 @@ class Inputs:
             _write(host.states.decodes, gathered.states.decodes)
             _write(host.states.runs, gathered.states.runs)
             _write(host.states.blocks, gathered.states.blocks)
+        host.stream_count[0] = len(gathered.streams)
+        if gathered.streams:
+            _write(host.streams, array("i", chain.from_iterable(gathered.streams)))
         _write(host.last_tokens, gathered.last_tokens, 0)
+        self._send_from(0, gathered)
+
+    def _send_from(self, start: int, gathered: _Gathered) -> None:
+        host = self._host_sections[self._turn]
         _write(host.sampling, b"".join(gathered.sampling), 0)
         _write(host.heap, gathered.heap)
-        used = self._layout.heap_start + len(gathered.heap)
-        self._buffer[:used].copy_(self._hosts[self._turn][:used], non_blocking=True)
+        used = slice(start, self._layout.heap_start + len(gathered.heap))
+        self._buffer[used].copy_(self._hosts[self._turn][used], non_blocking=True)
         if self._copied:
             self._copied[self._turn].record()
 

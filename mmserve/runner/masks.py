@@ -1,4 +1,4 @@
-"""The mask of one draw: what the front and the request allow, less the n-grams that repeat."""
+"""The mask of a draw: what the front and the request allow, less the n-grams that repeat."""
 
 import numpy as np
 
@@ -15,10 +15,16 @@ class Masks:
         has_token[list(spec.spare_rows)] = False
         self._every_token = np.packbits(has_token, bitorder="little")
 
-    def of(self, chunk: Chunk) -> bytes | None:
-        sequence, bits = chunk.sequence, None
-        if (mask := sequence.mask) and mask.output_index == chunk.end - sequence.prompt_length:
-            bits = mask.bits[: 4 * self.words].ljust(4 * self.words, b"\0")
+    def of(self, chunk: Chunk) -> list[bytes]:
+        """For each of its draws that can be made. An empty one leaves it free."""
+        if len(masks := chunk.masks()) == 1:
+            return [self._narrow(chunk, masks[0])]
+        narrowed = {bits: self._narrow(chunk, bits) for bits in set(masks)}
+        return [narrowed[bits] for bits in masks]
+
+    def _narrow(self, chunk: Chunk, bits: bytes) -> bytes:
+        sequence = chunk.sequence
+        bits = bits and bits[: 4 * self.words].ljust(4 * self.words, b"\0")
         if sequence.sampling.allowed_token_ids:
             bits = _narrowed(bits, self._states.of(sequence).allowed(sequence, self.words))
         # With its last token still on the device, a sequence draws only if nothing can be barred.
@@ -32,7 +38,7 @@ class Masks:
         return _narrowed(bits, fresh.tobytes()) if fresh.any() else bits
 
 
-def _narrowed(bits: bytes | None, further: bytes) -> bytes:
+def _narrowed(bits: bytes, further: bytes) -> bytes:
     """The earlier mask holds alone if the two leave nothing, since some token has to be drawn."""
     if not bits:
         return further

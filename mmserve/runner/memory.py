@@ -166,6 +166,7 @@ class _Planner:
             pages=division.pages,
             window_pages=division.window_pages,
             state_slots=division.state_slots,
+            draft_tokens=footprint.draft_tokens(sizes),
             feature_tiles=footprint.feature_tiles(sizes),
             tower_tiles=sizes.tower_tiles,
             staging_bytes=footprint.staging_bytes(sizes),

@@ -35,21 +35,22 @@ class _Best(NamedTuple):
 class PendingOutcome:
     tells_when_done = True
 
-    def __init__(self) -> None:
-        self._alternatives: list[tuple[list[Sequence], _Best]] = []
+    def __init__(self, device: torch.device) -> None:
+        self._alternatives: list[tuple[int, list[Sequence], _Best]] = []
         self._scores: list[tuple[Sequence, list[int], Tensor, _Best, Tensor]] = []
-        self._labels: list[tuple[list[Sequence], Tensor]] = []
+        self._labels: list[tuple[dict[int, int], Tensor]] = []
         self._pooled: tuple[list[Chunk], Tensor] | None = None
         self._drawn = torch.empty(0, 2, dtype=torch.int32)
-        self._event: torch.cuda.Event | None = None
+        self._event = torch.cuda.Event() if device.type == "cuda" else None
         self.tower: Stopwatch | None = None
 
-    def add_alternatives(self, sequences: list[Sequence], logits: Tensor) -> None:
+    def add_alternatives(self, first: int, sequences: list[Sequence], logits: Tensor) -> None:
+        """For the draws from the `first` on, each with its sequence."""
         if count := max(sequence.request.top_logprobs for sequence in sequences):
             logprobs = logits.log_softmax(1, dtype=torch.float32)
-            self._alternatives.append((sequences, _Best.of(logprobs, count)))
+            self._alternatives.append((first, sequences, _Best.of(logprobs, count)))
 
-    def add_labels(self, sequences: list[Sequence], logits: Tensor) -> None:
+    def add_labels(self, first: int, sequences: list[Sequence], logits: Tensor) -> None:
         """Reads only the rows of those that have labels."""
         wanted = {
             at: ids for at, s in enumerate(sequences) if (ids := s.sampling.logprob_token_ids)
@@ -62,7 +63,7 @@ class PendingOutcome:
         places = to_device(torch.from_numpy(table), logits.device)
         logprobs = logits.index_select(0, places[:, 0]).log_softmax(1, dtype=torch.float32)
         values = to_host(logprobs.gather(1, places[:, 1:]))
-        self._labels.append(([sequences[at] for at in wanted], values))
+        self._labels.append(({first + at: len(ids) for at, ids in wanted.items()}, values))
 
     def add_scores(
         self, sequence: Sequence, positions: list[int], tokens: Tensor, logits: Tensor
@@ -80,9 +81,15 @@ class PendingOutcome:
 
     def finish(self, drawn: Tensor) -> None:
         self._drawn = to_host(drawn)
-        if drawn.is_cuda:
-            self._event = torch.cuda.Event()
+        self.mark()
+
+    def mark(self) -> None:
+        """Notes how far the step has been launched."""
+        if self._event:
             self._event.record()
+
+    def is_idle(self) -> bool:
+        return self._event is None or self._event.query()
 
     def is_done(self) -> bool:
         return self._event is None or (self.tells_when_done and self._event.query())
@@ -99,13 +106,12 @@ class PendingOutcome:
             chunks, values = self._pooled
             for chunk, row in zip(chunks, values.numpy(), strict=True):
                 outcome.pooled[chunk.sequence.id] = row.tobytes()
-        for sequences, best in self._alternatives:
+        for first, sequences, best in self._alternatives:
             tops = best.rows(sequence.request.top_logprobs for sequence in sequences)
-            outcome.top.update((s.id, top) for s, top in zip(sequences, tops, strict=True) if top)
-        for sequences, labels in self._labels:
-            for sequence, row in zip(sequences, labels.numpy(), strict=True):
-                count = len(sequence.sampling.logprob_token_ids)
-                outcome.labels[sequence.id] = row[:count].tobytes()
+            outcome.top.update((draw, top) for draw, top in enumerate(tops, first) if top)
+        for counts, labels in self._labels:
+            for (draw, count), row in zip(counts.items(), labels.numpy(), strict=True):
+                outcome.labels[draw] = row[:count].tobytes()
         for sequence, positions, chosen, best, labels in self._scores:
             tops = best.rows([sequence.request.top_logprobs] * len(positions))
             packed = (row.tobytes() for row in labels.numpy())

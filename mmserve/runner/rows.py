@@ -23,7 +23,8 @@ class RowState:
         self._allowed = b""
         self._biases: dict[bool, bytes] = {}
         self.history_at: int | None = None
-        """The index of the draw that the sampler's penalty history is ready for.
+        """The draw that the sampler's penalty history is ready for: its position, less the drafts
+        accepted before it, so that it is the same however the step in flight turns out.
 
         A step that is undone leaves it ahead of the sequence, so the history is counted anew.
         """

@@ -6,7 +6,8 @@ step finds it before the host has seen it.
 
 import errno
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
@@ -23,14 +24,18 @@ from mmserve.runner.canary import canary_plan
 from mmserve.runner.encoders.encoder import make_encoder
 from mmserve.runner.graphs import Graphs
 from mmserve.runner.inputs import Inputs
+from mmserve.runner.mtp import MtpDrafter
 from mmserve.runner.outcome import PendingOutcome
+from mmserve.runner.parking import Parking
 from mmserve.runner.pooler import Pooler
 from mmserve.runner.rows import RowStates
 from mmserve.runner.stopwatch import Stopwatch
 from mmserve.runner.store import Store
+from mmserve.runner.verifier import Verifier
 from mmserve_kernels.attention.paged import QUERY_TILE
 from mmserve_kernels.embedding import embed
 from mmserve_kernels.fallback import trial, uses_twins
+from mmserve_kernels.matmul.thin import THIN_SHAPES
 from mmserve_kernels.sampling.sampler import ROW_WORDS, sample
 from mmserve_kernels.transfer import to_device
 
@@ -41,29 +46,51 @@ class ModelRunner:
     def __init__(self, store: Store) -> None:
         self._store, self._decoder, self._device = store, store.model.decoder, store.device
         plan, spec, device = store.plan, store.spec.decoder, store.device
-        self._buckets = Buckets(
-            plan.rows, plan.most_tokens, plan.tower_tiles, device.type == "cuda", store.spec.is_fp8
-        )
+        sizes, pads = (plan.rows, plan.most_tokens, plan.tower_tiles), device.type == "cuda"
+        self._buckets = Buckets(*sizes, pads, store.spec.is_fp8, bool(plan.draft_tokens))
         self._graphs = Graphs()
         self._states = RowStates()
         self._inputs = Inputs(store, self._buckets, self._states)
         self.adapters = AdapterPool(store) if store.spec.adapter_slots else None
         self._encoder = make_encoder(store, self._buckets, self._graphs, self.adapters)
 
-        tokens, rows, _ = self._inputs.largest
+        tokens, rows, *_ = self._inputs.largest
         self._rows = self._decoder.empty_rows(tokens)
         self._residual = self._rows.residual
+        self._parking = Parking(self._rows, self._decoder.empty_rows(plan.rows + 1))
+        self._outcome = PendingOutcome(device)
         self._logits = self._residual.new_empty(self._buckets.head_rows, spec.vocab_size)
         self._drawn = torch.zeros(rows, 2, dtype=torch.int32, device=device)
         self._pooler = Pooler(store, rows) if store.spec.pooled_size else None
         self._last_tokens = torch.zeros(plan.rows + 1, dtype=torch.int32, device=device)
+        self._verifier = Verifier(store, self._inputs, self._last_tokens, self._drawn)
+        self._mtp = None
+        if spec.has_mtp:
+            shared = self._residual, self._logits, self._drawn, self._last_tokens
+            self._mtp = MtpDrafter(store, self._inputs, self._buckets, self._graphs, *shared)
+        self._shape = Shape(0, 0, 0)  # of the last step
         self._has_window = bool(spec.window)
         self._has_token = torch.ones(spec.vocab_size, dtype=torch.bool, device=device)
         self._has_token[list(store.spec.spare_rows)] = False
 
     def launch(self, plan: Plan) -> PendingOutcome:
+        with self._failures():
+            self._outcome = PendingOutcome(self._device)
+            self._launch(plan)
+        return self._outcome
+
+    def draw(self, plan: Plan, late: Collection[Sequence]) -> None:
+        chunks = [chunk for chunk in plan.chunks if chunk.width]
+        with self._failures():
+            self._inputs.upload_draws(chunks)
+            if late:
+                self._parking.park(chunks, late)
+            self._conclude(chunks)
+
+    @contextmanager
+    def _failures(self) -> Iterator[None]:
         try:
-            return self._launch(plan)
+            yield
         except (RuntimeError, OSError) as error:
             if _is_out_of_memory(error):
                 raise MemoryError("out of memory") from error
@@ -98,9 +125,13 @@ class ModelRunner:
         if with_graphs and not uses_twins():
             # Large ones first, so that the rest fit in the memory that they share.
             graphs.pending += [(self._decoder_stage, shape) for shape in reversed(buckets.shapes)]
+            for stage in self._decoder_stage, self._verifier.accept_stage:
+                graphs.pending += [(stage, shape) for shape in reversed(buckets.draft_shapes)]
             graphs.pending += [(self._head_stage, (0, rows)) for rows in reversed(buckets.rows)]
             if self._encoder:
                 graphs.pending += self._encoder.graph_stages()
+            if self._mtp:
+                graphs.pending += self._mtp.stages()
 
     def _launch_every_variant(self) -> None:
         inputs, buckets = self._inputs, self._buckets
@@ -109,9 +140,20 @@ class ModelRunner:
         self._decoder_stage(
             inputs.largest._replace(query_tiles=inputs.largest.tokens // QUERY_TILE + 1)
         )
+        for rows in THIN_SHAPES:
+            self._decoder_stage(buckets.fit_shape(Shape(min(rows, buckets.max_tokens), 1, 0)))
+            self._head_stage((0, min(rows, buckets.rows[-1])))
         self._decoder_stage(buckets.shapes[0])
+        for shape in buckets.draft_shapes[:1]:
+            self._verifier.place(1)
+            self._decoder_stage(shape)
+            self._verifier.accept_stage(shape)
         self._head_stage((0, buckets.rows[-1]))
         self._head_stage((0, 1))
+        if not self._pooler:  # a prompt may be scored in larger slices than any step draws
+            self._logits_of(self._last_tokens.new_zeros(len(self._logits)))
+        if self._mtp:
+            self._mtp.warm_up()
         for projection in quantized_projections(self._decoder):
             projection.warm_up(self._residual)
         self._decoder.warm_up_experts()
@@ -132,25 +174,42 @@ class ModelRunner:
 
     # A step
 
-    def _launch(self, plan: Plan) -> PendingOutcome:
-        outcome = PendingOutcome()
+    def _launch(self, plan: Plan) -> None:
         if self.adapters:
             self.adapters.prepare(plan)
         if plan.encodes:
-            with Stopwatch(self._device) as outcome.tower:
+            with Stopwatch(self._device) as self._outcome.tower:
                 self._encode(plan)
-        chunks = [chunk for chunk in plan.chunks if chunk.end > chunk.start]
-        if chunks:
-            shape = self._inputs.upload(chunks)
-            self._embed(shape.tokens)
-            self._graphs.run(self._decoder_stage, shape)
-            self._prepare_draws(chunks, outcome)
-            self._draw(chunks, outcome)
-        self._finish(outcome, len(chunks))
-        return outcome
+        if chunks := [chunk for chunk in plan.chunks if chunk.width]:
+            self._shape = shape = self._inputs.upload(chunks, with_draws=not plan.defers_draws)
+            if self._inputs.streams:
+                self._verifier.place(self._inputs.streams)
+                if self._mtp:
+                    self._mtp.draft(chunks)
+            if any(chunk.end > chunk.start for chunk in chunks):
+                self._embed(shape.tokens)
+                self._graphs.run(self._decoder_stage, shape)
+            self._parking.restore(chunks)
+        if plan.defers_draws:
+            self._outcome.mark()
+        else:
+            self._conclude(chunks)
 
-    def _finish(self, outcome: PendingOutcome, rows: int) -> None:
-        outcome.finish(self._drawn[:rows])
+    def _conclude(self, chunks: list[Chunk]) -> None:
+        self._prepare_draws(chunks, self._outcome)
+        draws = [chunk.sequence for chunk in chunks for _ in range(1 + chunk.drafts)]
+        self._draw(draws, self._outcome)
+        if self._pooler:
+            self._outcome.add_pooled(chunks, self._pooler.values)
+        self._agree_on(self._drawn[: len(draws)])
+        if len(draws) > len(chunks):
+            self._graphs.run(self._verifier.accept_stage, self._shape)
+        if self._mtp and chunks:
+            self._mtp.remember(self._shape.tokens)
+        self._outcome.finish(self._drawn[: len(draws)])
+
+    def _agree_on(self, drawn: torch.Tensor) -> None:
+        """With the other ranks, of which there are none here."""
 
     def _encode(self, plan: Plan) -> None:
         if self._encoder:
@@ -173,6 +232,7 @@ class ModelRunner:
             sections.sources[:n],
             self._last_tokens,
             self._store.features[1:],
+            self._verifier.held,
         )
         self._decoder(batch, self._store.caches)
         if self._has_window and shape.query_tiles:
@@ -194,21 +254,19 @@ class ModelRunner:
             if sequence.score_from < sequence.prompt_length:
                 self._score_prompt(chunk, first_token, outcome)
             if chunk.draws and sequence.sampling.has_penalty:
-                state, index = self._states.of(sequence), chunk.end - sequence.prompt_length
+                state, index = self._states.of(sequence), chunk.end - sequence.accepted
                 if state.history_at != index:
                     self._set_history(sequence)
                 state.history_at = index + 1
-            first_token += chunk.end - chunk.start
+            first_token += chunk.width
 
-    def _draw(self, chunks: list[Chunk], outcome: PendingOutcome) -> None:
-        for start in range(0, len(chunks), len(self._logits)):
-            sequences = [chunk.sequence for chunk in chunks[start : start + len(self._logits)]]
+    def _draw(self, draws: list[Sequence], outcome: PendingOutcome) -> None:
+        for start in range(0, len(draws), len(self._logits)):
+            sequences = draws[start : start + len(self._logits)]
             rows = len(sequences) if start else self._buckets.fit_rows(len(sequences))
             self._graphs.run(self._head_stage, (start, start + rows))
-            outcome.add_alternatives(sequences, self._logits[: len(sequences)])
-            outcome.add_labels(sequences, self._logits)
-        if self._pooler:
-            outcome.add_pooled(chunks, self._pooler.values)
+            outcome.add_alternatives(start, sequences, self._logits[: len(sequences)])
+            outcome.add_labels(start, sequences, self._logits)
 
     def _head_stage(self, rows: tuple[int, int]) -> None:
         sections, (start, end) = self._inputs.device, rows
@@ -222,6 +280,7 @@ class ModelRunner:
             sections.heap,
             self._store.history,
             self._has_token,
+            sections.sources[start:end],
             self._last_tokens,
             self._drawn[start:end],
         )

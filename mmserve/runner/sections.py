@@ -12,6 +12,7 @@ from mmserve.runner.buckets import Buckets, Shape
 from mmserve.runner.entries import BLOCKS_PER_TILE, ENTRY_WORDS
 from mmserve.runner.positions import AXES
 from mmserve_kernels.attention.paged import QUERY_TILE
+from mmserve_kernels.drafts.stream import MAX_GUESS, STREAM_WORDS
 from mmserve_kernels.sampling.sampler import ROW_WORDS
 
 
@@ -34,6 +35,8 @@ class Sections(NamedTuple):
 
     sources: Any
     """Where each token's embedding comes from; see `embed`."""
+    next_sources: Any
+    """For an MTP head, those of the tokens that follow. A sampled one is among the draws."""
     positions: Any
     """A word for each axis of each token."""
     adapter_slots: Any
@@ -42,11 +45,14 @@ class Sections(NamedTuple):
     pages: tuple[PageSections, ...]
     """One for each of the decoder's `page_groups`."""
     states: StateSections
+    stream_count: Any
+    streams: Any
+    """As in `Streams`."""
     last_tokens: Any
-    """For each sequence, the index of its chunk's last token."""
+    """For each draw, the index of its token: a chunk's last, or a draft."""
     sampling: Any
     heap: Any
-    """Pages, masks and biases. It comes last, so that only its used part is copied."""
+    """Pages, guesses, masks and biases. It comes last, so that only its used part is copied."""
 
 
 class InputLayout:
@@ -62,17 +68,20 @@ class InputLayout:
         states = StateSections(3, decodes, tile_words, BLOCKS_PER_TILE * tile_words)
         self._sizes = Sections(
             sources=tokens,
+            next_sources=tokens * decoder.has_mtp,
             positions=self.axes * tokens,
             adapter_slots=tokens,
             ahead=tokens if spec.bidirectional_rows else 0,
             pages=(PageSections(tokens, 2, decodes, tile_words),) * groups,
             states=states if decoder.has_states else StateSections(0, 0, 0, 0),
+            stream_count=1,
+            streams=STREAM_WORDS * rows if buckets.draft_tokens else 0,
             last_tokens=rows,
             sampling=ROW_WORDS * rows,
-            heap=rows * (groups * pages_for(spec.context_length) + mask + biases),
+            heap=1 + rows * (groups * pages_for(spec.context_length) + MAX_GUESS + mask + biases),
         )
         *self._starts, self.words = accumulate((n + -n % 4 for n in _flat(self._sizes)), initial=0)
-        self.heap_start = self._starts[-1]
+        self.sampling_start, self.heap_start = self._starts[-2:]
 
     def split(self, buffer: Any) -> Sections:
         places = zip(self._starts, _flat(self._sizes), strict=True)

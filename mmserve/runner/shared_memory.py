@@ -30,15 +30,19 @@ class SharingRefused(Exception):
 def allocate(size: int, device: torch.device) -> int:
     """The memory lives for as long as the descriptor, or any mapping of it."""
     if device.type != "cuda":
-        descriptor = os.memfd_create("mmserve-store")
-        os.ftruncate(descriptor, size)
-        return descriptor
+        return allocate_host(size, "mmserve-store")
     torch.cuda.synchronize(device)  # makes PyTorch's context the current one
     properties = (c_int * 8)(_PINNED, _FILE_DESCRIPTOR, _ON_DEVICE, device.index)
     handle, exported = c_uint64(), c_int()
     _call("cuMemCreate", byref(handle), _whole_pages(size), properties, _NONE)
     _call("cuMemExportToShareableHandle", byref(exported), handle, _FILE_DESCRIPTOR, _NONE)
     return exported.value
+
+
+def allocate_host(size: int, name: str) -> int:
+    descriptor = os.memfd_create(name)
+    os.ftruncate(descriptor, size)
+    return descriptor
 
 
 def map_host(descriptor: int) -> Tensor:

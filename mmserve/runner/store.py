@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from mmserve.engine.cache.features import Features
+from mmserve.engine.cache.index import ROW_WORDS
 from mmserve.ipc.channel import Channel
 from mmserve.ipc.messages import Boot, Loading, MemoryPlan, SharedStore
 from mmserve.models.loading.weights import load_weights
@@ -23,23 +24,33 @@ _ALIGNMENT = 1024
 
 
 class Store:
-    """Views of two blocks of memory. The pools hold garbage whenever a worker takes over."""
+    """Views of two blocks of memory. At a takeover, all is garbage that `index` cannot prove."""
 
     def __init__(
         self, spec: ModelSpec, plan: MemoryPlan, model: Model, blocks: list[Tensor]
     ) -> None:
         self.spec, self.plan, self.model = spec, plan, model
         self.device, self.dtype = torch.device(plan.device), getattr(torch, plan.dtype)
-        self._weights, pool = blocks
+        self._weights, self.pool = blocks
         self._checksum = 0
         model.bind(self._weights, self.dtype)
         pools = _pools(spec, plan, model)
-        parts = pool.split([_padded_bytes(shape, dtype) for shape, dtype in pools])
+        parts = self.pool.split([_padded_bytes(shape, dtype) for shape, dtype in pools])
         *caches, self.features, self.history, self.adapters = (
             part.view(dtype)[: prod(shape)].view(shape)
             for part, (shape, dtype) in zip(parts, pools, strict=True)
         )
         self.caches = layer_caches(spec.decoder, caches)
+        self.units: dict[str, list[Tensor]] = {name: [] for name in _slots(plan)}
+        """For each pool that has an index, the tensors whose first axis is its slots."""
+        for part, cache in zip(cache_parts(spec.decoder, self.dtype, False), caches, strict=True):
+            self.units[part.group].append(cache)
+        if spec.vision:
+            tiles = self.features[:, :-1].unflatten(1, (-1, spec.vision.rows_per_tile))
+            self.units["features"] += tiles.unbind()
+        self.index: dict[str, np.ndarray] | None = None
+        """The rows of each, in the host's memory. None unless a keeper has the store."""
+        self.mtp_cache = (caches[-2], caches[-1]) if spec.decoder.has_mtp else None
 
     @classmethod
     def load(cls, boot: Boot, channel: Channel) -> "Store":
@@ -64,6 +75,8 @@ class Store:
         pool = shared_memory.map_block(descriptors[1], sizes[1], device)
         store = cls(boot.spec, plan, model, [weights, pool])
         store._fill(channel)
+        index_bytes = 8 * ROW_WORDS * sum(_slots(plan).values())
+        descriptors.append(shared_memory.allocate_host(index_bytes, "mmserve-index"))
         return SharedStore(plan, store._checksum), descriptors
 
     @classmethod
@@ -74,6 +87,10 @@ class Store:
         pool = shared_memory.map_block(descriptors[1], sizes[1], device)
         store = cls(spec, plan, model, [weights, pool])
         store._checksum = shared.checksum
+        slots = _slots(plan)
+        rows = shared_memory.map_host(descriptors[2]).view(torch.uint64).view(-1, ROW_WORDS)
+        parts = rows.split(list(slots.values()))
+        store.index = {name: part.numpy() for name, part in zip(slots, parts, strict=True)}
         return store
 
     def weights_are_intact(self) -> bool:
@@ -96,15 +113,20 @@ def pool_rows(image: Features, rows_per_slot: int) -> np.ndarray:
     return (np.array(image.slots)[:, None] * rows_per_slot + np.arange(rows_per_slot)).ravel()
 
 
+def _slots(plan: MemoryPlan) -> dict[str, int]:
+    """With the canary's."""
+    sizes = {"full": plan.pages, "window": plan.window_pages, "state": plan.state_slots}
+    return {name: size + 1 for name, size in (sizes | {"features": plan.feature_tiles}).items()}
+
+
 def _pools(
     spec: ModelSpec, plan: MemoryPlan, model: Model
 ) -> list[tuple[tuple[int, ...], torch.dtype]]:
     """All but the last keep index 0 for the canary or for padding."""
     decoder, dtype = spec.decoder, getattr(torch, plan.dtype)
-    units = {"full": plan.pages, "window": plan.window_pages, "state": plan.state_slots}
-    caches = cache_parts(decoder, dtype, plan.fp8_cache)
+    caches, slots = cache_parts(decoder, dtype, plan.fp8_cache), _slots(plan)
     return [
-        *(((units[part.group] + 1, *part.shape), part.dtype) for part in caches),
+        *(((slots[part.group], *part.shape), part.dtype) for part in caches),
         (feature_shape(spec, plan.feature_tiles), dtype),
         ((plan.rows + 1, decoder.vocab_size), torch.int32),
         ((spec.adapter_slots, slot_elements(model, spec.adapter_rank)), dtype),

@@ -48,6 +48,7 @@ def judge(death: Death, replica: int, known: dict[int, Generation]) -> Verdict:
         verdict.accused = tried[0]
     # After a single kill from outside, everybody goes on at full speed.
     if is_repeat or not death.from_outside:
+        _set_where_trials_begin(members, known)
         for member in members:
             suspect = known[member.request]
             suspect.alone_until = max(suspect.alone_until, member.through)
@@ -61,6 +62,13 @@ def take_blame(generation: Generation) -> None:
     """A suspect that ends uncleared, convicted or not, takes the blame for its deaths along."""
     for case in generation.cases:
         case.culprits.add(generation.origin.number)
+
+
+def is_explained_by(culprit: Generation, suspect: Generation) -> bool:
+    """Whether another call's answer needs no trial any more. None is spared a second time."""
+    is_bystander = suspect.call is not culprit.call and suspect.tokens and not suspect.finish
+    # The culprit's last death was its trial, which explains only the one that led to it.
+    return bool(is_bystander and suspect.cases) and suspect.cases == culprit.cases[-2:-1]
 
 
 def has_cost_too_much(call: Call) -> bool:
@@ -92,6 +100,18 @@ def confinement(call: Call) -> int | None:
     """The one replica that a call may use after two deaths, so that no more can come at once."""
     cases = _charged(call, call.cases)
     return cases[0].replica if len(cases) > 1 else None
+
+
+def _set_where_trials_begin(members: list[Member], known: dict[int, Generation]) -> None:
+    """Streams catch up together, to the token that they died at. Not if that has been fatal too."""
+    doubted = {m.request for m in members if m.start < _newest_position(known[m.request])}
+    for suspect in (known[member.request] for member in members):
+        was_decoding = suspect.tokens and not suspect.alone_until and suspect.id not in doubted
+        suspect.alone_from = _newest_position(suspect) if was_decoding else 0
+
+
+def _newest_position(generation: Generation) -> int:
+    return len(generation.prompt) + len(generation.tokens) - 1
 
 
 def _charged(call: Call, cases: list[Case]) -> list[Case]:

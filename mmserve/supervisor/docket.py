@@ -44,9 +44,12 @@ class Docket:
             return self.fatal_trials > is_under_way
         return call in self._calls or self.covers(generation.prepared)
 
-    def turn_of(self, generation: Generation) -> tuple[bool, bool, bool, bool, int]:
-        """The likelier it is to kill the worker, the later."""
+    def turn_of(self, generation: Generation) -> tuple[bool, bool, bool, int]:
+        """The likelier it is to kill the worker, the later.
+
+        Answers under way go before all others, which might take the pages that they have left.
+        """
         if generation not in self.suspects:
-            return False, False, False, False, 0
+            return False, False, not generation.tokens, 0
         call, has_left = generation.call, bool(generation.finish)
-        return True, call.is_convicted, has_left, not generation.tokens, self._calls[call]
+        return call.is_convicted, has_left, not generation.tokens, self._calls[call]

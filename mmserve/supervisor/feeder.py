@@ -1,14 +1,17 @@
 """Fetches what a worker waits for: a grammar's next mask, or an image's pixels."""
 
 import asyncio
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import Any
 
 from mmserve.errors import Convicted, InvalidRequest, RequestError, Unavailable
+from mmserve.grammar.match import Match
 from mmserve.grammar.matchers import Grammars
+from mmserve.grammar.shared_matchers import Answers
 from mmserve.intake.media.cache import MediaCache
 from mmserve.intake.sampling import within_allowed
-from mmserve.ipc.messages import Mask, Pixels
+from mmserve.ipc.masks import Ahead, Mask
+from mmserve.ipc.messages import Pixels
 from mmserve.ipc.pool import BadInput
 from mmserve.supervisor.journal import Generation
 from mmserve.supervisor.replica import Replica
@@ -30,36 +33,71 @@ class Feeder:
         self._media, self._grammars = media, grammars
         self._replicas, self._fail = replicas, fail
         self._tasks: set[asyncio.Task[None]] = set()
+        self._asking: dict[Match, Generation] = {}
+        grammars.shared.on_masks = self._on_masks
 
-    def send_next_mask(self, generation: Generation) -> None:
-        if not (mask := generation.steering.mask(len(generation.tokens))):
-            _until_it_ends(generation, self._send_next_mask(generation))
-        elif mask != generation.mask:
-            self._send_mask(generation, mask)
+    def send_next_masks(self, generations: list[Generation], guesses: dict[int, list[int]]) -> None:
+        """For answers that have grown. One that needs a matcher grows no further meanwhile."""
+        ready, asks = [], []
+        for generation in generations:
+            tokens, steering, last = generation.tokens, generation.steering, generation.mask
+            if last and last.path and last.at(len(tokens), tokens):
+                continue
+            if not (mask := steering.mask(len(tokens))):
+                match = generation.match
+                assert match
+                self._asking[match] = generation
+                asks.append((match, steering.for_grammar(tokens), guesses.get(generation.id, [])))
+            elif mask != last:
+                generation.mask = mask
+                ready.append(generation)
+        self._send_masks(ready)
+        if asks:
+            self._grammars.shared.ask(asks)
 
     def send_pixels(self, replica: Replica, digest: bytes) -> None:
         task = asyncio.create_task(self._send_pixels(replica, digest))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    async def _send_next_mask(self, generation: Generation) -> None:
-        # The tokens grow only after this mask.
-        match, tokens = generation.match, generation.tokens[generation.steering.answer_start :]
-        assert match
+    def _on_masks(self, masks: Answers) -> None:
+        ready = []
+        for match, bits, path in masks:
+            if (generation := self._asking.pop(match)).finish:
+                continue
+            if bits is None:
+                _until_it_ends(generation, self._ask_in_isolation(generation, match))
+            elif self._take(generation, bits, path):
+                ready.append(generation)
+        self._send_masks(ready)
+
+    async def _ask_in_isolation(self, generation: Generation, match: Match) -> None:
+        tokens = generation.steering.for_grammar(generation.tokens)
         try:
             bits = await self._grammars.allowed_tokens(match, tokens)
-            bits = generation.steering.without_markers(bits)
-            bits = within_allowed(bits, generation.prepared.request.sampling)
         except BadInput as error:
             self._fail([generation], Convicted(f"its grammar failed: {error}"))
-        except (InvalidRequest, Unavailable) as error:
+        except Unavailable as error:
             self._fail([generation], error)
         else:
-            self._send_mask(generation, Mask(generation.id, len(generation.tokens), bits))
+            if self._take(generation, bits):
+                self._send_masks([generation])
 
-    def _send_mask(self, generation: Generation, mask: Mask) -> None:
-        generation.mask = mask
-        self._replicas[generation.replica].send(mask)
+    def _take(self, generation: Generation, bits: bytes, path: Sequence[Ahead] = ()) -> bool:
+        """Makes a matcher's bits the answer's mask, unless they leave it no token."""
+        try:
+            bits = generation.steering.without_markers(bits)
+            bits = within_allowed(bits, generation.prepared.request.sampling)
+        except InvalidRequest as error:
+            self._fail([generation], error)
+            return False
+        path = path and generation.steering.fit_path(path)
+        generation.mask = Mask(generation.id, len(generation.tokens), bits, None, path)
+        return True
+
+    def _send_masks(self, generations: list[Generation]) -> None:
+        for replica in self._replicas:
+            replica.send_masks(each for each in generations if each.replica == replica.rank)
 
     async def _send_pixels(self, replica: Replica, digest: bytes) -> None:
         def send(size: Size, descriptor: int) -> None:

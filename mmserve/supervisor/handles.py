@@ -7,6 +7,7 @@ speaks for all.
 import asyncio
 import os
 import socket
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
@@ -58,6 +59,8 @@ class _Handle(Child):
         except OSError as error:
             raise Died(Fatal(f"cannot start a process: {error}")) from error
         self._our_reason: Died | None = None
+        self.lost_at = 0.0
+        """When its death showed, which is some time before it can be reaped."""
 
     def kill_because(self, reason: str, from_outside: bool = False) -> None:
         self._our_reason = self._our_reason or Died(Fatal(reason, from_outside=from_outside))
@@ -68,10 +71,12 @@ class _Handle(Child):
         try:
             message, descriptors = await self.channel.receive()
         except EOFError:
+            self.lost_at = time.monotonic()
             status = await self._clear_away()
             died = Died(Fatal(describe_exit(status), from_outside=was_killed(status)))
             raise self._our_reason or died from None
         if isinstance(message, Fatal):
+            self.lost_at = time.monotonic()
             await self._clear_away()
             raise Died(message)
         return message, descriptors

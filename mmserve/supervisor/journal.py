@@ -8,7 +8,8 @@ from typing import Literal, NamedTuple
 
 from mmserve.callers import Origin
 from mmserve.errors import Convicted, InternalError, InvalidAnswer, RequestError
-from mmserve.grammar.matchers import Grammars, Match
+from mmserve.grammar.match import Match
+from mmserve.grammar.matchers import Grammars
 from mmserve.intake import journal_bytes
 from mmserve.intake.prepared_request import PreparedRequest
 from mmserve.ipc.messages import Score, Submit, Token, TopLogprobs
@@ -17,6 +18,7 @@ from mmserve.supervisor.cases import Case
 from mmserve.supervisor.steering import Steering
 from mmserve.supervisor.timing import Timing
 from mmserve.text.output import Output
+from mmserve.text.prediction import PredictionCount
 from mmserve.text.repetition import LoopDetector
 from mmserve.text.tokenizer import Tokenizer
 from mmserve.text.tool_calls import ToolCall
@@ -53,6 +55,7 @@ class Generation:
         """The worker deaths that it was present at."""
         self.alone_until = 0
         """While it is a suspect: the position up to which it must run alone."""
+        self.alone_from = 0
         self.owner = Owner(prepared.name, call.origin.share, call.origin.record)
         self.jobs: set[asyncio.Task[None]] = set()
         """Work in other processes that ends with it."""
@@ -64,7 +67,8 @@ class Generation:
         self.call, self.replica = call, 0
         self._output = Output(tokenizer, prepared.text_rules)
         self._loop = LoopDetector(loop) if (loop := prepared.text_rules.loop) else None
-        self.steering = Steering(id, prepared, self._output.thought)
+        self.prediction = PredictionCount(prepared.prediction)
+        self.steering = Steering(id, prepared, self._output.thought, self.match)
         self.mask = self.steering.mask(0) if prepared.request.awaits_masks else None
 
     @property
@@ -98,7 +102,8 @@ class Generation:
 
     def submission(self) -> Submit:
         request, output = self.prepared.request, self.tokens.tolist()
-        return Submit(self.id, request, output, self.alone_until, share=self.origin.share)
+        share, start = self.origin.share, self.alone_from
+        return Submit(self.id, request, output, self.alone_until, share=share, alone_from=start)
 
     def add(self, token: Token) -> None:
         if self.timing.interrupted:
@@ -125,6 +130,8 @@ class Generation:
         self.timing.end()
         for job in self.jobs:
             job.cancel()
+        if self.match:
+            self.match.reset()
         self.call.notify(self)
 
     async def check(self, grammars: Grammars) -> None:
@@ -154,6 +161,8 @@ class Generation:
         """Says if the answer ends here, other than by its length."""
         self.tokens.append(id)
         self.logprobs.append(token.logprob)
+        if self.prediction.rejected:
+            self.prediction.add(id)
         if token.top:
             self.top.append(token.top)
         is_stop = token.finish == "stop"
@@ -162,6 +171,7 @@ class Generation:
         may_stop = len(self.tokens) > self.prepared.request.sampling.min_new_tokens
         if (matched := self._output.add(id, may_stop)) or is_stop:
             return Finish("stop", matched or id)
+        self.steering.add(len(self.tokens) - 1, id)
         if self._loop and self._loop.add(id) and may_stop:
             return Finish("repetition")
         return None if len(self.tokens) % journal_bytes.STRETCH_TOKENS else self._reserve()

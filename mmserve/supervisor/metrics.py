@@ -5,6 +5,7 @@ import time
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
 from mmserve.ipc.messages import Load, Progress, Token
+from mmserve.request import Source
 from mmserve.supervisor.journal import Generation
 
 _SECONDS = (0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.2, 0.35, 0.5, 1, 2, 3.5, 5, 10, 20, 60, 180, 600)
@@ -25,6 +26,11 @@ class Metrics:
         self._prompt = counter("prompt_tokens", "Prompt tokens, those of images included")
         self._cached = counter("cached_prompt_tokens", "Prompt tokens found in the prefix cache")
         self._generated = counter("generated_tokens", "Generated tokens")
+        drafts = counter("draft_tokens", "Drafts that were verified", "source", "result")
+        self._drafts = {
+            source: [drafts.labels(source.name.lower(), each) for each in ("accepted", "rejected")]
+            for source in Source
+        }
         self._image_lookups = counter("image_cache_lookups", "Image features sought", "result")
         self._preemptions = counter("preemptions", "Times that a request gave up its KV pages")
         self.faults = counter("faults", "Faults, also those that no client noticed", "kind")
@@ -46,12 +52,16 @@ class Metrics:
                 family.labels(label)
         self._worker_counters = (  # in the order of `_totals`
             self._preemptions,
+            counter("late_masks", "Draws that were put off because their grammar was too slow"),
             *map(self.faults.labels, ("step_error", "out_of_memory", "not_finite")),
             *map(self._image_lookups.labels, ("hit", "miss")),
         )
 
     def on_step(self, progress: Progress, before: Load) -> None:
         self._generated.inc(sum(token.id is not None for token in progress.tokens))
+        for source, *counts in (token.drafts for token in progress.tokens if token.drafts):
+            for counter, count in zip(self._drafts[source], counts, strict=True):
+                counter.inc(count)
         if (totals := _totals(progress.load)) != (counted := _totals(before)):
             for counter, now, was in zip(self._worker_counters, totals, counted, strict=True):
                 counter.inc(now - was)
@@ -86,6 +96,7 @@ def _totals(load: Load) -> tuple[int, ...]:
     """What a worker has counted since it started."""
     return (
         load.preemptions,
+        load.late_masks,
         load.step_retries - load.out_of_memory_retries,
         load.out_of_memory_retries,
         load.not_finite,

@@ -8,6 +8,7 @@ import logging
 import time
 
 from mmserve.errors import Convicted, RequestError, Unavailable
+from mmserve.ipc.messages import Convict
 from mmserve.supervisor import blame
 from mmserve.supervisor.journal import Call, Generation
 from mmserve.supervisor.metrics import Metrics
@@ -34,7 +35,8 @@ class Recovery:
             generation.timing.interrupt("worker_death")
         replica.lose_worker(verdict)
         replica.cause_of_death, replica.died_at = death.cause, time.monotonic()
-        self._roster.router.forget(replica)
+        if not death.leaves_caches:
+            self._roster.router.forget(replica)
         self._metrics.faults.labels("worker_death").inc()
         if not verdict.accused:
             names = [each.prepared.name for each in verdict.present]
@@ -47,6 +49,12 @@ class Recovery:
             if generation.alone_until and generation.id not in replica.live:
                 self._recall(generation)
         self._limit_calls(verdict, death.cause)
+
+    def convict_in(self, verdict: blame.Verdict) -> Convict:
+        if not (accused := verdict.accused):
+            return Convict()
+        ids = {accused.id, *(copy.id for copy in self._copies_of(accused))}
+        return Convict(sorted(ids), [image.digest for image in accused.prepared.request.images])
 
     def on_takeover(self, replica: Replica) -> None:
         """The new worker's canary has passed."""
@@ -122,6 +130,9 @@ class Recovery:
             for suspect in list(replica.docket.suspects):
                 if refusal := self.offenders.refusal(suspect.origin):
                     self._roster.expel([suspect], refusal)
+                elif blame.is_explained_by(culprit, suspect):
+                    suspect.alone_until = 0
+                    replica.docket.discard(suspect)
 
     def _copies_of(self, generation: Generation) -> list[Generation]:
         ours = generation.prepared

@@ -5,17 +5,21 @@ replaying or aborting it takes neither process long.
 """
 
 from collections import OrderedDict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from mmserve.intake.media.cache import MediaCache
+from mmserve.ipc.interning import Interned
+from mmserve.ipc.masks import Mask
 from mmserve.ipc.messages import (
     Abort,
     AddAdapter,
     DropAdapter,
+    FlushCaches,
     Load,
-    Mask,
+    Masks,
     MemoryPlan,
     Message,
     Pixels,
@@ -46,6 +50,8 @@ class Replica:
         self.plan: MemoryPlan | None = None
         self.outage = Outage.NONE
         self.reported_load = Load()
+        self.cache_epoch = 0
+        """The last that its worker has been told of."""
         self.live: dict[int, Generation] = {}
         """With the suspects whose clients have left."""
         self.sent: dict[int, Generation] = {}
@@ -58,6 +64,7 @@ class Replica:
         self._backlogs: dict[Call, OrderedDict[Generation, None]] = {}
         self._next: dict[Generation, None] = {}  # out of the backlogs, but not sent
         self._sent_adapters: set[bytes] = set()
+        self._sent_masks = Interned()
 
     @property
     def load(self) -> Load:
@@ -95,6 +102,11 @@ class Replica:
         if self.worker:
             self.worker.send(message)
 
+    def flush_up_to(self, epoch: int) -> None:
+        if self.worker and epoch > self.cache_epoch:
+            self.cache_epoch = epoch
+            self.worker.send(FlushCaches(epoch))
+
     def take_due(self) -> list[Generation]:
         """Those to submit now, in this order."""
         if not (self.worker and self.plan):
@@ -126,13 +138,12 @@ class Replica:
         else:
             worker.send(submission)
         self.sent[generation.id] = generation
-        self.send_mask(generation)
+        self.send_masks([generation])
 
-    def send_mask(self, generation: Generation) -> None:
-        if generation.mask and generation.finish:  # nobody follows its grammar any more
-            self.send(Mask(generation.id, generation.prepared.request.sampling.max_new_tokens, b""))
-        elif generation.mask:
-            self.send(generation.mask)
+    def send_masks(self, generations: Iterable[Generation]) -> None:
+        masks = [_free(each) if each.finish else each.mask for each in generations if each.mask]
+        if masks and self.worker:
+            self.worker.send(Masks.of(masks, self._sent_masks))
 
     def drop_adapter(self, digest: bytes) -> None:
         if digest in self._sent_adapters:
@@ -142,6 +153,7 @@ class Replica:
     def lose_worker(self, verdict: Verdict) -> None:
         self.worker, self.reported_load, self.verdict = None, Load(), verdict
         self.docket.fatal_trials += verdict.was_trial
+        self._sent_masks = Interned()
         for each in self.sent, self.aborting, self._backlogs, self._next, self._sent_adapters:
             each.clear()
         for generation in self.live.values():
@@ -161,3 +173,8 @@ class Replica:
             return None
         part.has_sent_an_image = True
         return images[0].digest if len(self._parts) <= _FEW_CALLS else None
+
+
+def _free(generation: Generation) -> Mask:
+    """For a suspect whose answer has ended, so that nobody follows its grammar any more."""
+    return Mask(generation.id, generation.prepared.request.sampling.max_new_tokens, b"")

@@ -15,6 +15,20 @@ class Death(NamedTuple):
     steps: list[list[Member]]
     """The steps that the worker had begun and not reported."""
     chores: set[Chore]
+    leaves_caches: bool = False
+
+
+class Takeover(NamedTuple):
+    """Where the time went between a worker's death and the next one's first step."""
+
+    noticed_at: float
+    """In Unix time."""
+    fence_seconds: float
+    standby_seconds: float
+    canary_seconds: float
+    cache_seconds: float
+    kept: dict[str, int]
+    damaged: int
 
 
 class Outage(Enum):

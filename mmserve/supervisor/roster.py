@@ -67,7 +67,7 @@ class Roster:
         self._metrics.on_finish(generation)
         replica = self.replicas[generation.replica]
         if generation.alone_until and tell_worker:
-            replica.send_mask(generation)
+            replica.send_masks([generation])
         else:
             replica.remove(generation, tell_worker)
 

@@ -15,7 +15,6 @@ from mmserve.intake.prepared_request import PreparedRequest
 from mmserve.ipc.messages import (
     Activate,
     Failure,
-    FlushCaches,
     Load,
     MemoryPlan,
     NeedPixels,
@@ -58,6 +57,7 @@ class Supervisor:
         self.has_served = asyncio.Event()
         self.steps = 0
         self._ids = count(1)
+        self._cache_epoch = 0
 
     @property
     def live(self) -> list[Generation]:
@@ -131,8 +131,9 @@ class Supervisor:
         """False while requests run. The worker reads this before any later request."""
         if any(replica.live for replica in self.replicas):
             return False
-        for replica in self.serving:  # a new worker starts with nothing cached
-            replica.send(FlushCaches())
+        self._cache_epoch += 1
+        for replica in self.replicas:
+            replica.flush_up_to(self._cache_epoch)
             self._roster.router.forget(replica)
         return True
 
@@ -148,13 +149,15 @@ class Supervisor:
     # What the worker managers report
 
     def activation(self, rank: int) -> Activate:
-        verdict = self.replicas[rank].verdict
-        check_tower = bool(verdict.accused and verdict.accused.prepared.request.images)
-        return Activate(verdict.batch_cap, verdict.batch_cap_seconds, check_tower)
+        replica = self.replicas[rank]
+        verdict, replica.cache_epoch = replica.verdict, self._cache_epoch
+        convict = self._recovery.convict_in(verdict)
+        return Activate(verdict.batch_cap, verdict.batch_cap_seconds, convict, self._cache_epoch)
 
     def on_active(self, rank: int, worker: Worker, plan: MemoryPlan) -> None:
         replica = self.replicas[rank]
         replica.worker, replica.plan = worker, plan
+        replica.flush_up_to(self._cache_epoch)  # in case one came during the takeover
         self._recovery.on_takeover(replica)
         self._roster.dispatch()
         self._held_media.sweep()
@@ -214,9 +217,15 @@ class Supervisor:
             if generation := sent.get(id):
                 generation.preemptions += 1
                 generation.timing.interrupt("preemption")
+        guided: dict[Generation, None] = {}
         for token in progress.tokens:
             if generation := sent.get(token.request):
                 self._add_token(replica, generation, token)
+                if generation.mask:
+                    guided[generation] = None
+        if guided:
+            unfinished = [each for each in guided if not each.finish]
+            self._feeder.send_next_masks(unfinished, progress.guesses)
         for failure in progress.failures:
             if generation := sent.get(failure.request):
                 self._fail_as_reported(replica, generation, failure)
@@ -231,8 +240,6 @@ class Supervisor:
         generation.add(token)
         if generation.finish:
             self._roster.on_finish(generation, tell_worker=not token.finish)
-        elif generation.mask:
-            self._feeder.send_next_mask(generation)
 
     def _fail_as_reported(self, replica: Replica, generation: Generation, failure: Failure) -> None:
         error: RequestError = Unavailable(failure.cause)

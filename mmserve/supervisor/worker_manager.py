@@ -1,27 +1,34 @@
 """Keeps one replica serving: the keeper, the standby, the watchdog and the takeover.
 
 The fence: a worker is activated only after the one before it has been killed and reaped.
+
+Behind the standby waits a spare, which has done its imports but holds none of the device. It
+becomes the next standby in a fraction of the time that a new process would need.
 """
 
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import NoReturn
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from mmserve.errors import StartupError
-from mmserve.ipc.messages import Activate, Active, Boot, MemoryPlan
+from mmserve.ipc.messages import Activate, Active, Boot, MemoryPlan, Preload
 from mmserve.models.sharding import split_model
 from mmserve.models.spec import ModelSpec
 from mmserve.settings import Settings
 from mmserve.supervisor.handles import Died, Keeper, OnLoading, Worker
-from mmserve.supervisor.reports import Death, Listener, Outage
+from mmserve.supervisor.reports import Death, Listener, Outage, Takeover
 
 _MAX_FAILED_STARTS = 3
 _PATROL_SECONDS = 0.1
+_REMEMBERED_TAKEOVERS = 4
+_REPLAY_SECONDS = 0.5
 _MAX_RESPITE_SECONDS = 60
 _KEEPER_DIED = "the keeper died, so everything is reloaded"
 
@@ -36,7 +43,10 @@ class WorkerManager:
         self.keeper: Keeper | None = None
         self.worker: Worker | None = None
         self.standby: Worker | None = None
+        self.spare: Worker | None = None
         self.restarts = 0
+        self.takeovers: deque[Takeover] = deque(maxlen=_REMEMBERED_TAKEOVERS)
+        self._lost_at = self._fenced_at = 0.0
         self.failed_starts = 0
         self.has_served = False
         self._standby_watch: asyncio.Task[None] | None = None
@@ -57,7 +67,7 @@ class WorkerManager:
         self, spec: ModelSpec, listener: Listener, on_loading: OnLoading | None
     ) -> NoReturn:
         """Raises StartupError when no worker can start."""
-        allow_trials = partial(listener.allow_trials, self.rank)
+        allow_trials, delay = partial(listener.allow_trials, self.rank), 0.0
         while True:
             began = time.monotonic()
             worker = await self._recruit(spec, listener, on_loading)
@@ -67,13 +77,16 @@ class WorkerManager:
             timer = loop.call_later(min(respite, _MAX_RESPITE_SECONDS), allow_trials)
             watchdog = asyncio.create_task(self._watch(worker))
             if self._shares:
-                self._standby_watch = asyncio.create_task(self._keep_a_standby(allow_trials))
+                self._standby_watch = asyncio.create_task(self._keep_a_standby(allow_trials, delay))
             try:
                 while True:
                     listener.on_message(self.rank, (await worker.receive())[0])
             except Died as died:
                 self.restarts += 1
+                self._lost_at, self._fenced_at = worker.lost_at, time.monotonic()
                 listener.on_death(self.rank, self._examine(worker, died))
+                # Opening the GPU competes with the replay. But a culprit will strike again soon.
+                delay = _REPLAY_SECONDS if died.from_outside else 0
             finally:
                 watchdog.cancel()
                 timer.cancel()
@@ -84,16 +97,16 @@ class WorkerManager:
     async def dismiss(self) -> None:
         await self._stop_watching_standby()
         # Workers first: they map the keeper's memory.
-        await asyncio.gather(*(w.dismiss() for w in (self.worker, self.standby) if w))
+        await asyncio.gather(*(w.dismiss() for w in (self.worker, self.standby, self.spare) if w))
         if self.keeper:
             await self.keeper.end()
-        self.keeper = self.worker = self.standby = None
+        self.keeper = self.worker = self.standby = self.spare = None
 
     def _examine(self, worker: Worker, died: Died) -> Death:
         steps, chores = worker.unreported_steps(), worker.unfinished_chores()
         if self.keeper and not self.keeper.is_whole:
             return Death(_KEEPER_DIED, True, steps, chores)
-        return Death(str(died), died.from_outside, steps, chores)
+        return Death(str(died), died.from_outside, steps, chores, leaves_caches=self._shares)
 
     async def _recruit(
         self, spec: ModelSpec, listener: Listener, on_loading: OnLoading | None
@@ -122,6 +135,7 @@ class WorkerManager:
         if self.worker and not self.worker.is_whole:
             await self.worker.dismiss()
             self.worker = None
+        self.worker = self.worker or await self._take_spare()
         self.spawn()
         assert self.worker
         if not self.keeper:
@@ -157,11 +171,15 @@ class WorkerManager:
 
     async def _activate(self, worker: Worker, order: Activate) -> None:
         worker.send(order)
-        watchdog = asyncio.create_task(self._watch(worker))
+        ready_at, watchdog = time.monotonic(), asyncio.create_task(self._watch(worker))
         try:
-            await worker.expect(Active, None)
+            active, _ = await worker.expect(Active, None)
         finally:
             watchdog.cancel()
+        if self.has_served:
+            noticed_at = time.time() - (time.monotonic() - self._lost_at)
+            waits = self._fenced_at - self._lost_at, ready_at - self._fenced_at
+            self.takeovers.append(Takeover(noticed_at, *waits, *astuple(active)))
 
     async def _note_failed_start(self, died: Died, from_scratch: bool) -> None:
         if died.remedy == "stop sharing" and self._shares:
@@ -195,14 +213,16 @@ class WorkerManager:
         cause = f"no progress for {timeout:g} s (--watchdog-timeout)"
         worker.kill_because(f"{cause}, as it was stopped" if was_stopped else cause, was_stopped)
 
-    async def _keep_a_standby(self, on_ready: Callable[[], None]) -> None:
+    async def _keep_a_standby(self, on_ready: Callable[[], None], delay: float) -> None:
+        await asyncio.sleep(0 if self.standby else delay)
         pause = 0
         while True:
             try:
-                self.standby = self.standby or self._new_worker()
+                self.standby = self.standby or await self._take_spare() or self._new_worker()
                 self._boot(self.standby)
-                await self.standby.become_ready(None, warm=False)
+                plan = await self.standby.become_ready(None, warm=False)
                 on_ready()
+                self._keep_a_spare(plan)
                 await self.standby.become_ready(None, warm=True)
                 pause = 0
                 while True:
@@ -214,6 +234,21 @@ class WorkerManager:
                 self.standby = None
             await asyncio.sleep(pause)
             pause = min(2 * pause + 1, 60)
+
+    def _keep_a_spare(self, plan: MemoryPlan) -> None:
+        """Not before the standby is ready, whose start its imports would slow."""
+        if not self.spare:
+            with suppress(Died):  # a new process will do instead
+                self.spare = self._new_worker()
+                if plan.device != "cpu":
+                    self.spare.send(Preload())
+
+    async def _take_spare(self) -> Worker | None:
+        if self.spare and not self.spare.is_whole:
+            await self.spare.dismiss()
+            self.spare = None
+        spare, self.spare = self.spare, None
+        return spare
 
     async def _stop_watching_standby(self) -> None:
         if self._standby_watch:

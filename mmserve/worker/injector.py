@@ -1,8 +1,11 @@
 """A runner that fails on purpose, for drills. The engine cannot tell it from a real fault."""
 
+import numpy as np
 import torch
 
-from mmserve.engine.plan import Chunk, Plan
+from mmserve.engine.cache.index import KEY_WORDS
+from mmserve.engine.plan import Plan
+from mmserve.engine.sequence import Sequence
 from mmserve.faults import Fault, fail_on_host
 from mmserve.runner.outcome import PendingOutcome
 from mmserve.runner.runner import ModelRunner
@@ -18,10 +21,10 @@ class FaultyRunner(ModelRunner):
         self._plan: Plan | None = None
         self._ids: list[int] = []
 
-    def _launch(self, plan: Plan) -> PendingOutcome:
+    def _launch(self, plan: Plan) -> None:
         is_canary = plan.chunks[0].sequence.id == 0
-        self._plan = None if is_canary else plan
-        return super()._launch(plan)
+        self._plan, self._ids = None if is_canary else plan, []
+        super()._launch(plan)
 
     def _encode(self, plan: Plan) -> None:
         super()._encode(plan)
@@ -37,7 +40,7 @@ class FaultyRunner(ModelRunner):
         super()._embed(tokens)
         if not self._plan:
             return
-        sources = self._inputs.device.sources[: sum(c.end - c.start for c in self._plan.chunks)]
+        sources = self._inputs.device.sources[: sum(chunk.width for chunk in self._plan.chunks)]
         drawn = self._last_tokens[(-sources - 1).clamp(min=0)]
         self._ids = ids = torch.where(sources < 0, drawn, sources).tolist()
         for kind, trigger, value in self._faults:
@@ -47,8 +50,8 @@ class FaultyRunner(ModelRunner):
             elif trigger == "batch" and len(self._plan.chunks) > value:
                 self._fail(kind, self._residual)
 
-    def _draw(self, chunks: list[Chunk], outcome: PendingOutcome) -> None:
-        super()._draw(chunks, outcome)
+    def _draw(self, draws: list[Sequence], outcome: PendingOutcome) -> None:
+        super()._draw(draws, outcome)
         for kind, trigger, token in self._faults if self._plan else ():
             if trigger == "sampler" and token in self._ids:
                 self._fail(kind, self._logits)
@@ -60,5 +63,20 @@ class FaultyRunner(ModelRunner):
             activations[torch.tensor([len(activations)], device=activations.device)]  # out of range
         elif kind == "oom":
             torch.empty(1 << 50, dtype=torch.uint8, device=activations.device)
+        elif kind == "scribble":
+            _scribble(self._store)
+            fail_on_host("exit")
         else:
             fail_on_host(kind)
+
+
+def _scribble(store: Store) -> None:
+    """Harms three slots in every five. All numbers stay finite, so no step would notice."""
+    for parts in store.units.values():
+        for part in parts:
+            part.view(torch.uint8)[1::5] = 0
+    for rows in (store.index or {}).values():
+        rows[2::5] = np.roll(rows[2::5], 1, axis=0)  # whole entries, in each other's places
+        rows[3::5, :KEY_WORDS] = np.roll(rows[3::5, :KEY_WORDS], 1, axis=0)
+    if store.device.type == "cuda":
+        torch.cuda.synchronize()

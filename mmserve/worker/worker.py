@@ -11,13 +11,11 @@ from queue import Empty, SimpleQueue
 import torch
 
 from mmserve import container
-from mmserve.engine.cache.features import FeatureCache
-from mmserve.engine.cache.pages import PagePool
-from mmserve.engine.capacity import Capacity
+from mmserve.engine.cache.indexer import Indexer
 from mmserve.engine.engine import Engine
-from mmserve.engine.scheduler import Scheduler
 from mmserve.faults import Fault, parse_faults
 from mmserve.ipc.channel import Channel, close_all
+from mmserve.ipc.interning import Interned
 from mmserve.ipc.messages import (
     Abort,
     Activate,
@@ -27,7 +25,7 @@ from mmserve.ipc.messages import (
     FlushCaches,
     Handed,
     Loading,
-    Mask,
+    Masks,
     Message,
     Ready,
     Submit,
@@ -35,6 +33,7 @@ from mmserve.ipc.messages import (
     Warm,
 )
 from mmserve.ipc.recorder import Recorder
+from mmserve.runner.checksums import StoreChecksums
 from mmserve.runner.device import select_device
 from mmserve.runner.runner import ModelRunner
 from mmserve.runner.store import Store
@@ -42,10 +41,12 @@ from mmserve.worker.boot import await_boot
 from mmserve.worker.chores import Chores, Filled, HostAdapter, Mail, Upload
 from mmserve.worker.fatal import report_fatal
 from mmserve.worker.injector import FaultyRunner
-from mmserve_vision.layout import Layout, Work
+from mmserve.worker.patience import Patience
+from mmserve.worker.sizing import build_scheduler
 
 _IDLE_BEAT_SECONDS = 0.1
 _MAIL_SECONDS = 0.1  # between two steps, so that a flood of requests stops no stream
+_POLL_SECONDS = 0.0002  # since a device that falls idle sends no mail
 _CAPTURE_SHARE = 0.2  # of the time, while a replacement is already serving
 
 
@@ -70,6 +71,7 @@ class Worker:
             torch.set_num_threads(max(1, threads // boot.settings.seats))
         if boot.store:
             self._store = Store.attach(boot.spec, boot.store, handed.store)
+            self._check_weights()  # also so that a takeover finds the check's kernel loaded
         else:
             self._store = Store.load(boot, channel)
         faults = parse_faults(boot.settings.inject_fault)
@@ -82,16 +84,21 @@ class Worker:
             for layer in self._store.model.layers():
                 layer.register_forward_hook(lambda *_: self._recorder.beat())
 
-        self._scheduler = _build_scheduler(self._store, not boot.settings.disable_radix_cache)
+        self._scheduler = build_scheduler(self._store, not boot.settings.disable_radix_cache)
         self._engine = Engine(
             self._scheduler, self._runner, self._recorder, self._report, boot.spec.adapter_slots
         )
+        self._indexer: Indexer | None = None
+        if index := self._store.index:
+            caches = self._scheduler.caches, self._scheduler.features
+            self._indexer = Indexer(index, StoreChecksums(self._store), *caches)
         self._chores = Chores(
             *(channel, self._recorder, self._store, self._runner, self._engine),
             *(self._scheduler.features, faults),
         )
         self._inbox: SimpleQueue[Mail] = SimpleQueue()
         self._filled = self._inbox
+        self._masks = Interned()
 
     def run(self) -> None:
         gc.freeze()  # or a full collection would walk all of PyTorch between two steps
@@ -112,6 +119,7 @@ class Worker:
         while True:
             self._recorder.beat()
             busy = self._turn()
+            self._await_masks()
             if self._may_capture():
                 self._capture_graph()
             elif not busy:
@@ -121,8 +129,16 @@ class Worker:
             while not self._inbox.empty() and time.monotonic() < deadline:
                 self._handle(self._inbox.get())
 
+    def _await_masks(self) -> None:
+        patience = Patience(time.monotonic())
+        while (holdup := self._engine.holdup()) and patience.lasts(holdup, time.monotonic()):
+            with suppress(Empty):
+                self._handle(self._inbox.get(timeout=_POLL_SECONDS))
+
     def _turn(self) -> bool:
         busy = self._engine.turn()
+        if self._indexer:
+            self._indexer.after_turn(self._engine.reported, not (busy or self._scheduler.running))
         loads = self._engine.adapters.take_loads()
         for slot, digest in loads:
             self._chores.begin_fill(slot, digest, self._filled.put)
@@ -143,8 +159,11 @@ class Worker:
             case FlushCaches():
                 self._scheduler.caches.flush()
                 self._scheduler.features.flush()
-            case Mask():
-                self._engine.set_mask(message)
+                if self._indexer:
+                    self._indexer.begin_epoch(message.epoch)
+            case Masks():
+                for mask in message.unpack(self._masks):
+                    self._engine.set_mask(mask)
             case Activate():
                 self._take_over(message)
             case Upload():
@@ -157,14 +176,23 @@ class Worker:
                 self._chores.finish_fill(message)
 
     def _take_over(self, message: Activate) -> None:
-        if not self._store.weights_are_intact():
-            raise RuntimeError("the weights' checksum is wrong")
+        began = time.monotonic()
+        self._check_weights()
         self._runner.take_over()
-        self._runner.run_canary(with_image=message.check_tower)
+        self._runner.run_canary(with_image=bool(message.convict.images))
+        checked = time.monotonic()
+        kept: dict[str, int] = {}
+        damaged = 0
+        if self._indexer:
+            kept, damaged = self._indexer.take_over(message.cache_epoch, message.convict)
         if message.batch_cap:
             self._scheduler.batch_cap.lower(message.batch_cap, message.batch_cap_seconds)
-        self._report(Active())
+        self._report(Active(checked - began, time.monotonic() - checked, kept, damaged))
         self._next_capture = time.monotonic() + 1  # the replay comes first
+
+    def _check_weights(self) -> None:
+        if not self._store.weights_are_intact():
+            raise RuntimeError("the weights' checksum is wrong")
 
     def _may_capture(self) -> bool:
         """Never during a trial, whose suspect would be blamed if the capture killed the worker."""
@@ -172,6 +200,7 @@ class Worker:
         return bool(is_due) and not (self._scheduler.suspects or self._engine.on_trial)
 
     def _capture_graph(self) -> None:
+        self._engine.settle()  # a deferred draw needs the buffers that a capture overwrites
         started = time.monotonic()
         self._runner.capture_graph()
         if self._scheduler.running:
@@ -180,26 +209,3 @@ class Worker:
         self._report(Loading("Capturing CUDA graphs", self._graphs - left, self._graphs))
         if not left:
             self._report(Warm())
-
-
-def _build_scheduler(store: Store, reuse_prefixes: bool) -> Scheduler:
-    plan, decoder, vision = store.plan, store.spec.decoder, store.spec.vision
-    attention = 3 * decoder.attention_flops // 2  # whose kernel is slower than a matrix product
-    capacity = Capacity(
-        rows=plan.rows,
-        step_tokens=plan.step_tokens,
-        token_flops=decoder.token_flops,
-        reuse_prefixes=reuse_prefixes,
-        whole_spans=bool(store.spec.bidirectional_rows),
-        attention_span=decoder.token_flops // attention if attention else 0,
-        window=decoder.window or 0,
-        window_pages=plan.window_pages,
-        state_slots=plan.state_slots,
-    )
-
-    def work_of(layout: Layout) -> Work:
-        assert vision
-        return vision.work(layout, store.dtype.itemsize)
-
-    features = FeatureCache(plan.feature_tiles, plan.staging_bytes, work_of)
-    return Scheduler(capacity, PagePool(plan.pages), features)

@@ -2,12 +2,16 @@
 
 from typing import NamedTuple
 
+import pytest
 import torch
 import transformers
+from packaging.version import Version
 
 from mmserve.check import oracle
 from mmserve.check.processors import pillow_processor
 from tests.checkpoints.tokenizer import spelt
+
+_ALIGNS_PADDLES_CORNERS = Version(transformers.__version__) < Version("5.27")  # as 5.17 does
 
 
 class Reference(NamedTuple):
@@ -21,6 +25,8 @@ class Reference(NamedTuple):
 
 class Oracle(oracle.Oracle):
     def inputs(self, text, images=()):
+        if self.config.model_type == "paddleocr_vl" and _ALIGNS_PADDLES_CORNERS:
+            pytest.skip("this transformers stretches PaddleOCR-VL's positions wrongly")
         return super().inputs(spelt(text, self.config.model_type), images)
 
     @torch.inference_mode()

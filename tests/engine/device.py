@@ -4,15 +4,21 @@ A KV slot holds a hash of its prefix, and a token follows from the sum of all sl
 wrong page, row or feature slot anywhere changes the answer, and a NaN spreads as a real one does.
 """
 
+from array import array
 from collections import defaultdict
 from dataclasses import dataclass
 from math import isnan, nan
+from random import Random
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from mmserve.engine.cache.pages import PAGE_SIZE
-from mmserve.engine.plan import NOT_FINITE, Outcome
+from mmserve.engine.lookup import Guess
+from mmserve.engine.plan import NOT_FINITE, REJECTED, Outcome
+from mmserve.ipc.masks import Ahead
 from mmserve.ipc.messages import Score
-from mmserve.request import IMAGE_SLOT
+from mmserve.request import IMAGE_SLOT, Source
 from mmserve.runner.rows import RowStates
 
 VOCABULARY = 211
@@ -37,6 +43,32 @@ def draw(attended, seed, drawn_before):
     return int(mix(attended, seed, drawn_before)) % VOCABULARY
 
 
+def mask_after(answer):
+    """A grammar: it allows one token, or any, by all that came before."""
+    chosen = hash(tuple(answer)) % (2 * VOCABULARY)
+    bits = 1 << chosen if chosen < VOCABULARY else (1 << VOCABULARY) - 1
+    return bits.to_bytes(-(-VOCABULARY // 8), "little")
+
+
+def path_after(answer, guess):
+    """As a matcher walks it: along the guess while that is allowed, and else what is forced."""
+    path, answer = [], list(answer)
+    while len(path) < 20:
+        forced = within(mask := mask_after(answer), VOCABULARY)
+        is_forced = int.from_bytes(mask, "little") == 1 << forced
+        guess = guess if guess and within(mask, guess[0]) == guess[0] else []
+        if not (guess or is_forced):
+            break
+        answer.append(guess.pop(0) if guess else forced)
+        path.append(Ahead(answer[-1], is_forced, mask_after(answer)))
+    return path
+
+
+def within(mask, token):
+    bits = int.from_bytes(mask, "little")
+    return token if bits >> token & 1 else bits.bit_length() - 1
+
+
 def undisturbed(request):
     """The answer, and the score of each prompt position, with no engine involved."""
     inputs, sampling = list(memoryview(request.prompt).cast("i")), request.sampling
@@ -51,7 +83,8 @@ def undisturbed(request):
         state = mix(state, embedding, adapter)
         attended += state
     while len(answer) < sampling.max_new_tokens:
-        answer.append(draw(attended, sampling.seed, len(answer)))
+        token = draw(attended, sampling.seed, len(answer))
+        answer.append(within(mask_after(answer), token) if request.awaits_masks else token)
         if answer[-1] in sampling.stop_token_ids:
             break
         state = mix(state, answer[-1], adapter)
@@ -63,7 +96,10 @@ class Fault(NamedTuple):
     kind: str
     """raise, oom or nan."""
     trigger: str
-    """A `token` id, a `tower` digest, more chunks than `batch`, more `cost`, or a `step` number."""
+    """A `token` id, a `tower` digest, more chunks than `batch`, more `cost`, or a `step` number.
+
+    Or the number of a step whose deferred `draw` fails.
+    """
     value: object
 
 
@@ -76,6 +112,9 @@ class Launched:
 
     def is_done(self):
         return self.is_early
+
+    def is_idle(self):
+        return True
 
     def wait(self):
         assert self.runner.unread.pop(0) is self, "steps are read once each, in order"
@@ -92,6 +131,7 @@ class FakeRunner:
         """Those of other kinds, if the model has any."""
         self.features = defaultdict(lambda: nan)
         self._last_token, self._drawn_before = {}, {}  # by row
+        self._parked, self._accepted = {}, {}  # by row
         self._states = RowStates()
         self.adapters = {0: 0}  # by slot
         self.plans, self.unread = [], []
@@ -108,17 +148,73 @@ class FakeRunner:
             step=lambda number: number == len(self.plans) and not is_trial,
         )
         outcome = Outcome([], [], {}, {}, {}, {})
+        self._placed = [self._place(chunk) for chunk in plan.chunks if chunk.width]
         for layers in self.layers:
-            layers.check([chunk for chunk in plan.chunks if chunk.end > chunk.start])
+            layers.check([chunk for chunk, _ in self._placed if chunk.end > chunk.start])
         for encode in plan.encodes:
             self._encode(encode.features, encode.start, encode.end)
-        for chunk in plan.chunks:
-            if chunk.end > chunk.start:
-                self._run(chunk, outcome)
+        self._attended = [
+            self._run(chunk, drafts, outcome)
+            if chunk.end > chunk.start
+            else self._parked[chunk.sequence.row]
+            for chunk, drafts in self._placed
+        ]
+        if not plan.defers_draws:
+            self._conclude(plan, outcome)
         if self._errors:
             raise self._errors[0]  # as late as can be, with pages and rows already written
         self.unread.append(Launched(self, outcome, self._finishes_early(), plan))
         return self.unread[-1]
+
+    def draw(self, plan, late):
+        chunks = [chunk for chunk in plan.chunks if chunk.width]
+        for chunk, attended in zip(chunks, self._attended, strict=True):
+            if chunk.sequence in late:
+                self._parked[chunk.sequence.row] = attended[:1]
+        is_trial = any(chunk.sequence.trial for chunk in chunks)
+        if self._strikes(draw=lambda number: number == len(self.plans) and not is_trial):
+            self._attended = [[nan] * len(each) for each in self._attended]
+        self._conclude(plan, self.unread[-1].outcome)
+        if self._errors:
+            self.unread.pop()
+            raise self._errors[0]
+
+    def _conclude(self, plan, outcome):
+        chunks = [chunk for chunk in plan.chunks if chunk.width]
+        for chunk, placed, attended in zip(chunks, self._placed, self._attended, strict=True):
+            tokens = [NOT_FINITE if isnan(attended[0]) else 0]
+            if chunk.draws and not chunk.is_void:
+                tokens = self._verify(chunk, placed[1], attended)
+            if chunk.drafts:
+                self._accepted[chunk.sequence.row] = len(tokens) - 1
+                for layers in self.layers:
+                    layers.keep(placed[0], len(tokens))
+            outcome.tokens.extend(tokens + [REJECTED] * (len(attended) - len(tokens)))
+            outcome.logprobs.extend([0.0] * len(attended))
+
+    def _place(self, chunk):
+        """The chunk where the device has it, with its drafts among its positions, and those."""
+        sequence, drafts = chunk.sequence, []
+        shift = self._accepted[sequence.row] if chunk.slack else 0
+        if chunk.drafts:
+            is_known = chunk.start < len(sequence.tokens)
+            newest = sequence.tokens[-1] if is_known else self._last_token[sequence.row]
+            drafts = chunk.proposal.drafts(chunk.start + shift, newest, chunk.drafts).tolist()
+        end = chunk.end + shift + chunk.drafts
+        return replace(chunk, start=chunk.start + shift, end=end), drafts
+
+    def _verify(self, chunk, drafts, attended):
+        sequence, tokens = chunk.sequence, []
+        state, steps = self._states.of(sequence), chunk.end - sequence.accepted
+        if state.history_at != steps:
+            self._drawn_before[sequence.row] = len(sequence.tokens) - sequence.prompt_length
+        state.history_at = steps + 1
+        for own, mask in zip(attended, chunk.masks(), strict=False):
+            token = self._draw(sequence, mask, 0 if isnan(own) else own)
+            tokens.append(NOT_FINITE if isnan(own) else token)
+            if tokens != drafts[: len(tokens)]:
+                break
+        return tokens
 
     def start_filling(self, slot):
         in_flight = (chunk for step in self.unread for chunk in step.plan.chunks)
@@ -151,38 +247,36 @@ class FakeRunner:
         for tile in range(start, end):
             self.features[features.slots[tile]] = mix(nan if is_nan else features.pixels, tile)
 
-    def _run(self, chunk, outcome):
+    def _run(self, chunk, drafts, outcome):
+        """Returns what each of its draws has attended to."""
         sequence, start = chunk.sequence, chunk.start
         pages = [self.kv[page] for page in sequence.pages]
         context = [state for page in pages for state in page][:start]
-        embeddings = self._embed(chunk)
+        embeddings = self._embed(chunk, drafts)
         reads_nan = [layers.reads_nan(chunk, context) for layers in self.layers]
         if self._step_is_nan or isnan(sum(embeddings)) or any(reads_nan):
             embeddings = [nan] * len(embeddings)  # it travels backwards too, as 0 x NaN
         state, attended = context[-1] if context else 0, sum(context)
-        adapter, states = self.adapters[sequence.adapter_slot], []
+        adapter, states, sums = self.adapters[sequence.adapter_slot], [], []
         for at, embedding in enumerate(embeddings, start):
             state = pages[at // PAGE_SIZE][at % PAGE_SIZE] = mix(state, embedding, adapter)
             attended += state
             states.append(state)
+            sums.append(attended)
             if sequence.score_from <= at + 1 < sequence.prompt_length:
                 score = Score(sequence.id, at + 1, attended, None)
                 outcome.scores.setdefault(sequence.id, []).append(score)
         for layers in self.layers:
             layers.write(chunk, states)
-        token = 0
-        if chunk.draws:
-            index = chunk.end - sequence.prompt_length
-            token = self._draw(sequence, index, 0 if isnan(attended) else attended)
-        outcome.tokens.append(NOT_FINITE if isnan(attended) else token)
-        outcome.logprobs.append(0.0)
+        return sums[-1 - len(drafts) :]
 
-    def _embed(self, chunk):
-        sequence = chunk.sequence
-        tokens = sequence.tokens[chunk.start : chunk.end].tolist()
-        if chunk.end > len(sequence.tokens):
+    def _embed(self, chunk, drafts):
+        sequence, end = chunk.sequence, chunk.end - len(drafts)
+        tokens = sequence.tokens[chunk.start : end].tolist()
+        if end > len(sequence.tokens):
             assert not tokens, "only a decode may take its token from the device"
             tokens = [self._last_token[sequence.row]]
+        tokens += drafts
         is_nan = self._strikes(token=tokens.__contains__)
         if IMAGE_SLOT in tokens:
             for index, image in enumerate(sequence.request.images):
@@ -193,15 +287,30 @@ class FakeRunner:
                         ]
         return [nan] * len(tokens) if is_nan else tokens
 
-    def _draw(self, sequence, index, attended):
+    def _draw(self, sequence, mask, attended):
         row = sequence.row
-        state = self._states.of(sequence)
-        if state.history_at != index:
-            self._drawn_before[row] = len(sequence.tokens) - sequence.prompt_length
-        state.history_at = index + 1
         self._last_token[row] = draw(attended, sequence.sampling.seed, self._drawn_before[row])
+        if mask:
+            self._last_token[row] = within(mask, self._last_token[row])
         self._drawn_before[row] += 1
         return self._last_token[row]
+
+
+class Oracle:
+    """A lookup that knows the answer, and then changes, drops or inserts a share of its tokens."""
+
+    def __init__(self, errors, request):
+        self._random, self._errors = Random(request.prompt), errors
+        self._answer, self._start = undisturbed(request)[0], request.prompt_length
+
+    def guess(self, tokens, most):
+        guess, random = array("i"), self._random
+        for token in self._answer[len(tokens) - self._start :]:
+            wrong = (token + random.randrange(1, VOCABULARY)) % VOCABULARY
+            is_wrong = random.random() < self._errors
+            guess.extend(random.choice([[wrong], [], [wrong, token]]) if is_wrong else [token])
+        guess.extend(random.choices(range(VOCABULARY), k=random.choice([0, most])))
+        return Guess(guess[:most], Source.NGRAM, 0) if guess else None
 
 
 class HollowRunner:

@@ -24,6 +24,9 @@ class _Layers:
     is_corrupt = False
     """A test has put NaNs in the cache."""
 
+    def keep(self, chunk, tokens):
+        """Only so many tokens of a chunk with drafts hold."""
+
     def _is_nan(self, found, expected):
         if isnan(sum(expected)) or (self.is_corrupt and isnan(sum(found))):
             return True
@@ -62,7 +65,7 @@ class WindowLayers(_Layers):
 
 class RecurrentLayers(_Layers):
     def __init__(self, slots):
-        self._size = slots
+        self._size, self._written = slots, {}
         self.states = defaultdict(lambda: UNWRITTEN)
 
     def check(self, chunks):
@@ -70,7 +73,7 @@ class RecurrentLayers(_Layers):
         for chunk in chunks:
             require(chunk.state, "a chunk has no state")
             positions = [position for position, _ in chunk.state.snapshots]
-            most = MAX_SNAPSHOTS if chunk.end - chunk.start > 1 else 0
+            most = MAX_SNAPSHOTS if chunk.end - chunk.start > 1 + chunk.drafts else 0
             require(len(positions) <= most, "too many snapshots")
             require(positions == sorted(set(positions)), "snapshots out of order")
             require(all(chunk.start < at <= chunk.end for at in positions), "a snapshot outside")
@@ -86,5 +89,9 @@ class RecurrentLayers(_Layers):
         return isnan(sum(context)) or self._is_nan(found, context[-1:])
 
     def write(self, chunk, states):
+        self._written[chunk.sequence] = states
         for position, slot in (*chunk.state.snapshots, (chunk.end, chunk.state.target)):
             self.states[slot] = states[position - chunk.start - 1]
+
+    def keep(self, chunk, tokens):
+        self.states[chunk.state.target] = self._written[chunk.sequence][tokens - 1]

@@ -13,11 +13,12 @@ from mmserve.engine.cache.pages import PagePool
 from mmserve.engine.capacity import Capacity
 from mmserve.engine.engine import Engine
 from mmserve.engine.scheduler import Scheduler
+from mmserve.ipc.masks import Mask
 from mmserve.ipc.messages import NeedPixels, Progress, Submit
 from mmserve.ipc.recorder import Recorder
 from mmserve.request import IMAGE_SLOT, Image, Request, Sampling
 from mmserve_vision.layout import Clip, Layout, View, Work
-from tests.engine.device import FakeRunner, pixels_of, undisturbed
+from tests.engine.device import FakeRunner, mask_after, path_after, pixels_of, undisturbed
 from tests.engine.layers import RecurrentLayers, WindowLayers
 
 TILE_BYTES = 100
@@ -41,7 +42,7 @@ def text(length, first=1000):
     return list(range(first, first + length))
 
 
-def request(*parts, new=8, score_from=None, adapter=b"", **sampling):
+def request(*parts, new=8, score_from=None, adapter=b"", grammar=False, **sampling):
     """Each part is a list of ids or a picture."""
     prompt, images = array("i"), []
     for part in parts:
@@ -60,6 +61,7 @@ def request(*parts, new=8, score_from=None, adapter=b"", **sampling):
         images=tuple(images),
         adapter=adapter,
         score_from=score_from,
+        awaits_masks=grammar,
     )
 
 
@@ -74,7 +76,7 @@ class Rig:
         self._ids = count(1)
         self.requests, self.live, self.shares = {}, {}, {}
         self.answers, self.scores = defaultdict(list), defaultdict(dict)
-        self.last_tokens, self.failures = {}, {}
+        self.last_tokens, self.failures, self.drafted = {}, {}, []
         self._start_worker(runner or FakeRunner())
 
     def submit(self, request, share=None):
@@ -82,6 +84,7 @@ class Rig:
         self.shares[id] = share or Share()
         self.requests[id] = self.live[id] = request
         self.engine.submit(Submit(id, request, share=self.shares[id]))
+        self._note_mask(id)
         return id
 
     def abort(self, id):
@@ -91,6 +94,9 @@ class Rig:
     def deliver(self, index=0):
         digest = self.wanted.pop(index)
         self.scheduler.features.deliver(digest, pixels_of(digest))
+
+    def send_mask(self, index=0):
+        self.engine.set_mask(self.masks.pop(index))
 
     def finish_filling(self):
         slot, digest = self.filling.pop(0)
@@ -103,7 +109,7 @@ class Rig:
         for slot, digest in self.engine.adapters.take_loads():
             self.runner.start_filling(slot)
             self.filling.append((slot, digest))
-        return busy or bool(self.wanted or self.filling)
+        return busy or bool(self.wanted or self.filling or self.masks)
 
     def turn(self):
         """One turn, after which all that it asked for arrives. False if all is quiet."""
@@ -112,6 +118,8 @@ class Rig:
             self.finish_filling()
         while self.wanted:
             self.deliver()
+        while self.masks:
+            self.send_mask()
         return busy
 
     def finish(self, most_turns=20_000):
@@ -132,9 +140,11 @@ class Rig:
         alone_until = {member.request: member.through for step in steps for member in step}
         self._start_worker(runner)
         for id, request in self.live.items():
-            self.engine.submit(
-                Submit(id, request, self.answers[id], alone_until.get(id, 0), share=self.shares[id])
-            )
+            answer, share = self.answers[id], self.shares[id]
+            start = request.prompt_length + len(answer) - 1 if answer else 0
+            until = alone_until.get(id, 0)
+            self.engine.submit(Submit(id, request, answer, until, share=share, alone_from=start))
+            self._note_mask(id)
 
     def assert_undisturbed(self, *ids):
         for id in ids:
@@ -171,8 +181,17 @@ class Rig:
             runner.layers.append(RecurrentLayers(capacity.state_slots))
         self.scheduler = Scheduler(self.capacity, PagePool(pages), features)
         self.engine = Engine(self.scheduler, runner, self._recorder, self._receive, ADAPTER_SLOTS)
-        self.filling = []
+        self.filling, self.masks, self._last_masks = [], [], {}
         self.wanted, self.load, self._acknowledged = [], None, 0
+
+    def _note_mask(self, id, guess=()):
+        if not self.requests[id].awaits_masks:
+            return
+        last, answer = self._last_masks.get(id), self.answers[id]
+        if not (last and last.at(len(answer), answer)):
+            mask = Mask(id, len(answer), mask_after(answer), None, path_after(answer, list(guess)))
+            self._last_masks[id] = mask
+            self.masks.append(mask)
 
     def _work_of(self, layout):
         return Work(layout.tiles, (self.tile_cost,) * layout.tiles, 3 + layout.tiles * TILE_BYTES)
@@ -190,9 +209,14 @@ class Rig:
             assert token.request in self.live
             if token.id is not None:
                 self.answers[token.request].append(token.id)
+            if token.drafts:
+                self.drafted.append(token.drafts)
             if token.finish:
                 self.last_tokens[token.request] = token
                 del self.live[token.request]
+        for id in dict.fromkeys(token.request for token in message.tokens):
+            if id in self.live:
+                self._note_mask(id, message.guesses.get(id, ()))
         for failure in message.failures:
             self.failures[failure.request] = failure
             del self.live[failure.request]

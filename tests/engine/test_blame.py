@@ -80,6 +80,20 @@ def test_nobody_is_convicted_when_the_canary_fails_too(kind):
     assert not rig.failures
 
 
+def test_many_short_trials_run_for_each_step_of_the_others_but_those_keep_going():
+    rig = Rig(rows=32, pages=200)
+    for stream in streams(32, new=60):
+        rig.submit(stream)
+    for _ in range(10):
+        rig.turn()
+    before = len(rig.answers[1])
+    rig.replace_worker(FakeRunner())
+    while rig.engine.on_trial:
+        rig.turn()
+    assert 32 < len(rig.runner.plans) < 40  # they catch up together, and then take a step each
+    assert len(rig.answers[1]) - before >= 32 // 8
+
+
 def test_a_replayed_suspect_decodes_alone_at_the_position_where_the_worker_died():
     rig = Rig()
     ids = [rig.submit(stream) for stream in streams(2)]

@@ -1,16 +1,19 @@
 """Random traffic on engines of random, mostly tiny, sizes. A failure names its seed."""
 
 import os
+from functools import partial
 from random import Random
 
 import pytest
 
 from mmserve.callers import Share
-from mmserve.engine.cache import state
+from mmserve.engine import drafts, siblings
+from mmserve.engine.cache import indexer, state
 from mmserve.engine.cache.pages import PAGE_SIZE, pages_for
 from mmserve.engine.cache.window import least_window_pages
-from tests.engine.device import VOCABULARY, FakeRunner, Fault, undisturbed
-from tests.engine.rig import TILE_BYTES, Rig, picture, request, text
+from tests.engine.device import VOCABULARY, FakeRunner, Fault, Oracle, undisturbed
+from tests.engine.rig import TILE_BYTES, picture, request, text
+from tests.engine.survival import SurvivingRig
 
 SEEDS = int(os.environ.get("MMSERVE_TEST_SEEDS", 100))
 KINDS = ["raise", "oom", "nan"]
@@ -35,7 +38,9 @@ class CheckedRunner(FakeRunner):
     def _check(self, plan, scheduler, capacity):
         lengths = [chunk.end - chunk.start for chunk in plan.chunks]
         tiles = sum(encode.end - encode.start for encode in plan.encodes)
-        assert plan.cost == sum(lengths) + tiles * self.rig.tile_cost > 0
+        assert (
+            plan.cost == sum(chunk.width for chunk in plan.chunks) + tiles * self.rig.tile_cost > 0
+        )
         overdraft = self.rig.tile_cost - 1 if tiles == 1 else 0
         for chunk, length in zip(plan.chunks, lengths, strict=True):
             spans = [*chunk.sequence.request.spans()] if capacity.whole_spans and length else []
@@ -46,9 +51,12 @@ class CheckedRunner(FakeRunner):
             if is_one_span and chunk is plan.chunks[-1] and not tiles:
                 overdraft = length - 1
         assert plan.cost <= scheduler.budget.limit + overdraft
+        if any(chunk.drafts for chunk in plan.chunks):
+            assert plan.cost <= capacity.draft_tokens and max(lengths) == 1
         assert len({c.sequence.row for c in plan.chunks}) == len(lengths)
         assert len(lengths) <= scheduler.batch_cap.limit
-        (trial,) = {chunk.sequence.trial for chunk in plan.chunks}
+        catch_up = all(c.sequence.trial and c.start < c.sequence.trial_from for c in plan.chunks)
+        (trial,) = {catch_up or chunk.sequence.trial for chunk in plan.chunks}
         assert len(self.unread) <= (0 if trial else 1)
         staged = [f.staged_bytes for f in scheduler.features._by_digest.values() if f.staged_bytes]
         assert len(staged) == 1 or sum(staged) <= scheduler.features._staging_limit
@@ -56,7 +64,7 @@ class CheckedRunner(FakeRunner):
     def _check_writes(self, chunk, caches):
         """Nothing is written that another holds, or could take from the prefix cache."""
         sequence, work = chunk.sequence, chunk.state
-        indices = slice(chunk.start // PAGE_SIZE, pages_for(chunk.end))
+        indices = slice(chunk.start // PAGE_SIZE, pages_for(chunk.end + chunk.slack + chunk.drafts))
         written = {
             caches.full: sequence.pages[indices],
             caches.window: sequence.window_pages[indices],
@@ -67,11 +75,14 @@ class CheckedRunner(FakeRunner):
 
 
 class Scenario:
+    most_requests, answer_lengths = 24, (0, 1, 2, 12, 40)
+    draft_tokens, grammar_shares = (0, 8, 64, 64), (0, 0.3, 1)
+
     def __init__(self, seed, triggers, groups):
         self.random = random = Random(seed)
         self.pictures = [
             picture(
-                name,
+                name * 32,
                 random.randint(1, MOST_TILES),
                 random.randint(4, LONGEST_SPAN),
                 random.randint(1, 2),
@@ -88,7 +99,9 @@ class Scenario:
             sizes["window_pages"] = least + random.choice([0, 0, 1, 4, 12, 100])
         if "state" in groups:
             sizes["state_slots"] = rows + random.choice([2, 2, 4, 50])
-        self.rig = Rig(
+        self.guess_errors = random.choice([0, 0.1, 0.3])
+        self.rig = SurvivingRig(
+            draft_tokens=random.choice(self.draft_tokens),
             pages=self.pages,
             tiles=random.choice([MOST_TILES, MOST_TILES + 2, 32]),
             staging_bytes=random.choice([1, 5, 100]) * TILE_BYTES,
@@ -100,6 +113,7 @@ class Scenario:
             **sizes,
         )
         self.adapters = random.choice([[b""], [b"", b"x", b"y", b"z", b"w"]])
+        self.grammars = random.choice(self.grammar_shares)
         self.callers = Random(seed)
         self.crowd = self.callers.randint(1, 3)
         self.aborted = set()
@@ -109,14 +123,16 @@ class Scenario:
         random, rig = self.random, self.rig
         rate, delivery_rate = random.choice([0.1, 0.7]), random.choice([0.1, 0.9])
         for _ in range(100):
-            while len(rig.requests) < 24 and random.random() < rate:
+            while len(rig.requests) < self.most_requests and random.random() < rate:
                 rig.submit(self._request(), self._share())
             if rig.live and random.random() < 0.04:
                 self.aborted.add(id := random.choice(list(rig.live)))
                 rig.abort(id)
             while rig.wanted and random.random() < delivery_rate:
                 rig.deliver(random.randrange(len(rig.wanted)))
-            if random.random() < 0.01:
+            while rig.masks and random.random() < delivery_rate:
+                rig.send_mask(random.randrange(len(rig.masks)))
+            if random.random() < 0.02:
                 self._replace_worker()
             if random.random() < 0.01:
                 rig.scheduler.caches.flush()
@@ -135,6 +151,8 @@ class Scenario:
         share = self.random.choice([0, 0, 0.3, 1])
         runner = CheckedRunner(self.faults, lambda: self.random.random() < share)
         runner.rig = self.rig
+        if self.random.random() < 0.5:
+            self.rig.scribble_at_random(self.random)
         self.rig.replace_worker(runner)
 
     def _faults(self, trigger):
@@ -145,6 +163,7 @@ class Scenario:
             "batch": [random.randint(1, 4)],
             "cost": [random.randint(PAGE_SIZE + 30, 100)],
             "step": random.sample(range(100), 8),
+            "draw": random.sample(range(100), 16),
         }[trigger]
         kinds = ["oom"] if trigger == "cost" else KINDS
         return [Fault(random.choice(kinds), trigger, value) for value in values]
@@ -161,9 +180,10 @@ class Scenario:
         parts.append([POISON, 1] * (random.random() < 0.1))
         new = request(
             *parts,
-            new=random.choice([0, 1, 2, 12, 40]),
+            new=random.choice(self.answer_lengths),
             score_from=random.choice([None, None, None, 1, 20]),
             adapter=random.choice(self.adapters),
+            grammar=random.random() < self.grammars,
             seed=random.randrange(3),
             stop_token_ids=frozenset(range(random.choice([0, 20]))),
         )
@@ -171,23 +191,66 @@ class Scenario:
         return new if new.prompt and fits else self._request()
 
 
+class LongAnswers(Scenario):
+    """Most of its steps are of streams, and so have drafts."""
+
+    most_requests, answer_lengths = 6, (60, 150)
+    draft_tokens, grammar_shares = (16, 64), (0, 0.3, 1)
+
+
+class ManyAnswers(Scenario):
+    """Most of its requests repeat the one before, in the same call, and so may wait for it."""
+
+    _last, _last_share = None, None
+
+    def _request(self):
+        if not self._last or self.random.random() < 0.25:
+            self._last, self._last_share = super()._request(), super()._share()
+        return self._last
+
+    def _share(self):
+        return self._last_share
+
+
 @pytest.mark.parametrize(
     "triggers",
-    ["", "token", "tower", "batch", "cost", "step", "token tower batch cost step"],
+    ["", "token", "tower", "batch", "cost", "step", "draw", "token tower batch cost step draw"],
     ids=lambda triggers: triggers.replace(" ", "+") or "healthy",
 )
 def test_only_the_guilty_fail_and_all_others_get_their_undisturbed_answers(
     triggers, clock, monkeypatch
 ):
+    run_scenarios(Scenario, triggers, clock, monkeypatch)
+
+
+@pytest.mark.parametrize("triggers", ["", "step draw"], ids=["healthy", "step+draw"])
+def test_drafts_change_no_answer(triggers, clock, monkeypatch):
+    accepted = run_scenarios(LongAnswers, triggers, clock, monkeypatch)
+    assert accepted > 20 * SEEDS
+
+
+def test_no_answer_waits_for_ever_for_its_sibling(clock, monkeypatch):
+    monkeypatch.setattr(siblings, "_WORTH_A_WAIT", PAGE_SIZE)
+    run_scenarios(ManyAnswers, "token tower step", clock, monkeypatch)
+
+
+def run_scenarios(kind, triggers, clock, monkeypatch):
+    """Returns how many drafts were accepted."""
+    accepted = 0
     monkeypatch.setattr(state, "SNAPSHOT_INTERVAL", 2 * PAGE_SIZE)
+    monkeypatch.setattr(state, "ROLLING_INTERVALS", (PAGE_SIZE, 2 * PAGE_SIZE))
+    monkeypatch.setattr(indexer, "BATCH_STEPS", 3)
     for seed in range(SEEDS):
-        scenario = Scenario(f"{triggers}{seed}", triggers.split(), GROUPS[seed % len(GROUPS)])
+        scenario = kind(f"{triggers}{seed}", triggers.split(), GROUPS[seed % len(GROUPS)])
+        monkeypatch.setattr(drafts, "Lookup", partial(Oracle, scenario.guess_errors))
         try:
             scenario.run(clock)
             check_verdicts(scenario, scenario.rig)
         except BaseException as error:
             error.add_note(f"seed {seed}, {scenario.rig.capacity}, {scenario.faults}")
             raise
+        accepted += sum(drafted.accepted for drafted in scenario.rig.drafted)
+    return accepted
 
 
 def check_verdicts(scenario, rig):

@@ -4,9 +4,11 @@ from math import nan
 
 import pytest
 
+from mmserve.callers import Share
 from mmserve.engine.cache import state
 from mmserve.engine.cache.pages import PAGE_SIZE
-from tests.engine.device import FakeRunner, Fault, undisturbed
+from mmserve.engine.sequence import Sequence
+from tests.engine.device import FakeRunner, Fault, HollowRunner, undisturbed
 from tests.engine.rig import Rig, picture, request, text
 
 POISON = 999
@@ -20,6 +22,10 @@ def recurrent(runner=None, **sizes):
 
 def computed(rig):
     return sum(chunk.end - chunk.start for plan in rig.runner.plans for chunk in plan.chunks)
+
+
+def again(sequence):
+    return Sequence(0, sequence.request, sequence.tokens[sequence.prompt_length :].tolist())
 
 
 def floor(position):
@@ -61,7 +67,10 @@ def test_a_shared_system_prompt_is_reused_once_it_is_seen_to_be_shared():
 
 def test_snapshots_cut_no_chunk_and_are_taken_once():
     rig = recurrent(step_tokens=1000)
-    rig.serve(*(request(SYSTEM, IMAGE, text(44, 2000), new=1, seed=n) for n in range(3)))
+    prompt = request(SYSTEM, IMAGE, text(44, 2000), new=1)
+    ids = [rig.submit(prompt, Share(call=call)) for call in range(3)]
+    rig.finish()
+    rig.assert_undisturbed(*ids)
     (plan,) = rig.runner.plans
     assert [[at for at, _ in c.state.snapshots] for c in plan.chunks] == [[160, 208], [], []]
 
@@ -69,7 +78,7 @@ def test_snapshots_cut_no_chunk_and_are_taken_once():
 def test_choices_go_on_from_what_the_first_computes_when_every_row_is_taken():
     rig = recurrent()
     cached = rig.serve(*(request(text(600), seed=seed) for seed in range(8)))
-    assert cached[0] == 0 and cached[3:] == [592] * 5
+    assert cached == [0] + [592] * 7
 
 
 def test_a_long_answer_leaves_snapshots_behind(monkeypatch):
@@ -77,6 +86,17 @@ def test_a_long_answer_leaves_snapshots_behind(monkeypatch):
     rig, asked = recurrent(), request(text(10), new=150)
     rig.serve(asked)
     assert rig.serve(request(text(10), undisturbed(asked)[0])) == [128]
+
+
+@pytest.mark.parametrize(("answers", "last"), [(1, 512), (16, 768), (64, 896)])
+def test_the_more_answers_run_the_more_often_each_leaves_a_snapshot(answers, last):
+    rig = Rig(HollowRunner(), rows=64, state_slots=200, pages=9000)
+    ids = [rig.submit(request([2000 + n], new=1000)) for n in range(answers)]
+    while len(rig.answers[ids[0]]) < 940:
+        rig.turn()
+    assert {rig.scheduler.caches.longest_prefix(again(s)) for s in rig.scheduler.running} == {
+        last // PAGE_SIZE
+    }
 
 
 def test_snapshots_that_fill_the_pool_keep_no_row_waiting():

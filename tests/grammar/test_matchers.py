@@ -2,23 +2,26 @@
 
 import asyncio
 import json
-import os
 import re
 import signal
-from contextlib import suppress
+import sys
+import time
 
 import jsonschema
+import psutil
 import pytest
 
+from benchmarks import read_invoices
 from mmserve.callers import Share
 from mmserve.grammar.kinds import Grammar
-from mmserve.grammar.matchers import GrammarCost, Grammars, Match
+from mmserve.grammar.match import GrammarCost, Match
+from mmserve.grammar.matchers import Grammars
 from mmserve.ipc.pool import BadInput, Owner, Pool
 from mmserve.settings import Settings
 from mmserve.text.tokenizer import Tokenizer
 from tests import brake
 from tests.checkpoints import picture
-from tests.servers import generate_body, serve
+from tests.servers import generate_body, serve, signal_all
 from tests.supervisor.rig import error_of, serve_with_standby
 
 SCHEMA = {
@@ -86,6 +89,28 @@ def test_chat_takes_openais_and_vllms_forms(server):
         assert texts(response_format=format | {"type": "json_object"}, n=1) == answers[:1]
     assert all(text.startswith("{") for text in texts(response_format={"type": "json_object"}))
     assert set(texts(structured_outputs={"choice": ["cat", "dog"]})) <= {"cat", "dog"}
+
+
+def test_forced_text_and_a_prediction_are_drafts_and_change_no_answer(server):
+    def accepted(source):
+        return server.metrics()["mmserve_draft_tokens_total", "accepted", source]
+
+    def answer(**fields):
+        return server.post(asked | fields, CHAT).json()["choices"][0]["message"]["content"]
+
+    asked = HELLO | {"seed": 1, "structured_outputs": {"regex": "(item [a-z]{12}; ){6}"}}
+    expected, deadline = answer(), time.monotonic() + 60
+    while not (accepted("grammar") and accepted("prediction")):  # once a shared matcher is up
+        assert answer(prediction={"type": "content", "content": expected}) == expected
+        assert time.monotonic() < deadline
+
+
+def test_the_benchmark_of_invoices(server, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["read_invoices", server.url, server.url, "--invoices=1"])
+    read_invoices.main()
+    rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert [row["same_as_the_first_server"] for row in rows] == [1, 1]
+    assert all(row["decoded_tokens_a_second"] for row in rows)
 
 
 def test_a_schema_at_the_wrong_level_is_not_taken_for_any_object(server):
@@ -162,19 +187,24 @@ def test_a_matcher_is_sent_only_what_it_lacks(checkpoint):
     assert sent == [(ids[:1], b"abcd"), (ids[1:2], None), (ids[2:3], None), (ids[:3], b"abcd")]
 
 
-def signal_all(pids, number):
-    for pid in pids:
-        with suppress(ProcessLookupError):
-            os.kill(pid, number)
+def test_an_answer_outlives_the_shared_matchers_that_hang(server):
+    request = body(regex=LONG, max_new_tokens=100)
+    expected, stream = server.post(request).json()["text"], server.events(request)
+    with brake.held():
+        next(stream)
+        usual = psutil.Process(server.process.pid).nice()  # the isolated ones yield the CPU
+        pids = server.info()["grammar_pids"]
+        signal_all([pid for pid in pids if psutil.Process(pid).nice() == usual], signal.SIGSTOP)
+    *_, last = stream
+    assert last["text"] == expected
+    server.assert_everything_came_back()
 
 
-def test_a_grammar_that_hangs_fails_one_request_and_stalls_no_other(server):
-    size = Grammars(Settings(), None, 0, frozenset()).size
-    server.wait_for(lambda info: len(info["grammar_pids"]) <= 2 * size)
+def test_a_grammar_that_hangs_every_matcher_fails_and_stalls_no_other(server):
     stream = server.events(body(regex=LONG))
     with brake.held():
         next(stream)
-        signal_all(running := server.info()["grammar_pids"][size:], signal.SIGSTOP)
+        signal_all(running := server.info()["grammar_pids"], signal.SIGSTOP)
     assert len(server.generate("Hello")["output_ids"]) == 8
     *_, last = stream
     assert last["error"]["code"] == 422 and "--grammar-timeout" in last["error"]["message"]
@@ -218,7 +248,7 @@ def test_256_rows_with_a_slow_grammar_hold_up_no_other_call(run, is_new):
         slow, numbers = GrammarCost(), [None] * 256 if is_new else range(256)
         mask = await ask(GrammarCost())
         await asyncio.gather(*(ask(slow, number) for number in numbers))
-        signal_all(grammars.pids[: grammars.size] if is_new else grammars.pids, signal.SIGSTOP)
+        signal_all(grammars.pids, signal.SIGSTOP)
         stuck = [ask(slow, number) for number in numbers]
         assert await ask(GrammarCost(), None if is_new else 999) == mask
         assert all(job.cancel() for job in stuck)
@@ -250,12 +280,13 @@ def test_an_ordinary_compilation_keeps_a_call_in_the_quick_lane_but_slow_work_do
 
 
 def test_a_mask_that_nobody_waits_for_any_more_is_given_up(checkpoint):
-    size = Grammars(Settings(), None, 0, frozenset()).size
     with serve(checkpoint("llava"), "--grammar-timeout=600") as server:
         assert server.post(body(regex="ok")).json()["text"] == "ok"
-        signal_all(running := server.info()["grammar_pids"][size:], signal.SIGSTOP)
-        stream = server.events(body(regex=LONG))
-        next(stream)  # whose mask came from the other pool; the next one is being asked for
+        stream = server.events(body(regex=f"(?x){LONG}" + " " * 140_000))  # too long to be shared
+        with brake.held():
+            next(stream)
+            signal_all(running := server.info()["grammar_pids"], signal.SIGSTOP)
+        server.generate("Hello")  # by when the stream has asked for another mask
         stream.close()
         server.wait_for(lambda info: set(running) - set(info["grammar_pids"]))
         server.assert_everything_came_back()

@@ -7,7 +7,8 @@ import pytest
 from mmserve.callers import Share
 from mmserve.errors import Unavailable
 from mmserve.grammar.kinds import Grammar
-from mmserve.grammar.matchers import GrammarCost, Grammars, Match
+from mmserve.grammar.match import GrammarCost, Match
+from mmserve.grammar.matchers import Grammars
 from mmserve.ipc.pool import Owner
 from mmserve.settings import Settings
 from mmserve.text.tokenizer import Tokenizer

@@ -4,8 +4,10 @@ Run as a module, without TRITON_INTERPRET, it prints a JSON record of what was c
 """
 
 import json
+import re
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -18,9 +20,14 @@ from mmserve_kernels import device
 from mmserve_kernels.activation import gated_activation_fp8_triton, gated_activation_triton
 from mmserve_kernels.attention.paged import AttentionBatch, paged_attention_triton
 from mmserve_kernels.attention.segments import Segments, segment_attention_triton
+from mmserve_kernels.attention.shapes import free_queries
+from mmserve_kernels.checksum import Pieces, checksum_triton
 from mmserve_kernels.clipped.geglu import clipped_geglu_triton
 from mmserve_kernels.clipped.heads import norm_and_rotate_triton
 from mmserve_kernels.clipped.norm import Entry, Exit, sandwich_norm_triton
+from mmserve_kernels.drafts.accept import accept_triton
+from mmserve_kernels.drafts.place import StepInputs, place_triton
+from mmserve_kernels.drafts.stream import Streams
 from mmserve_kernels.embedding import add_features_triton, embed_triton
 from mmserve_kernels.layer_norm import layer_norm_triton
 from mmserve_kernels.matmul.fp8 import fp8_linear_triton
@@ -33,6 +40,7 @@ from mmserve_kernels.matmul.int4_layout import Int4Weight
 from mmserve_kernels.matmul.lora import ENTRY_WORDS, add_low_rank_triton
 from mmserve_kernels.matmul.lora_matrices import OwnMatrices, replace_products_triton
 from mmserve_kernels.matmul.shapes import VARIANT_ROWS
+from mmserve_kernels.matmul.thin import launch_thin, thin_shape
 from mmserve_kernels.norm import Update, add_update_triton, rms_norm_fp8_triton, rms_norm_triton
 from mmserve_kernels.patchify import patchify_triton
 from mmserve_kernels.quick_gelu import quick_gelu_triton
@@ -47,7 +55,7 @@ GPUS = {
     80: device.DeviceLimits(108, 163 * 1024),
     86: device.DeviceLimits(84, 99 * 1024),
     89: device.DeviceLimits(128, 99 * 1024),
-    90: device.DeviceLimits(132, 227 * 1024),
+    90: device.DeviceLimits(132, 227 * 1024, chains_launches=True),
 }
 
 
@@ -87,6 +95,10 @@ def launch_attention(
     pages, ahead = packed[:tokens], packed if window else None
     batch = AttentionBatch(entries, entries if tiles else entries[:0], packed[:2], pages, ahead)
     paged_attention_triton(q, cache, cache, batch, 0.1, window, q.contiguous())
+    with_drafts = replace(
+        batch, tiles=entries[:0], decode_queries=free_queries(query_heads // kv_heads)
+    )
+    paged_attention_triton(q, cache, cache, with_drafts, 0.1, window, q.contiguous())
 
 
 def launch_layer(tokens, fp8=False):
@@ -108,6 +120,7 @@ def launch_layer(tokens, fp8=False):
         gated_activation_triton(hidden, "silu")
     rope_and_store_triton(qkv, Heads(32), Places(torch.empty(8, 128), indices), cache, cache, norm)
     launch_attention(tokens, 32, 8, 128, BF16, cache.dtype)
+    checksum_triton(Pieces.of(cache.flatten(), [cache]), torch.empty(tokens, dtype=torch.int64))
 
 
 def launch_gemma_layer(tokens):
@@ -144,6 +157,10 @@ def launch_wide_heads(tokens):
 
 def launch_products(rows, fp8):
     x = torch.empty(rows, 256, dtype=BF16)
+    if shape := thin_shape(x, weight := torch.empty(256, 256, dtype=BF16)):
+        launch_thin(x, weight, None, x, shape)
+        # Triton makes a constant of a 1, as in the gate of a shared expert.
+        launch_thin(x, weight[:1], weight[0, :1], x.new_empty(rows, 1), shape)
     # The smallest groups have the most scales to hold.
     int4_linear_triton(x, Int4Weight.empty(256, 256, 32), None, x)
     if fp8:
@@ -198,7 +215,12 @@ def launch_tower_and_sampler():
     layer_norm_triton(stream, stream, stream[0], stream[0], 1e-5)
     quick_gelu_triton(stream)
     words, has_token = torch.empty(1, 1024, dtype=torch.int32), torch.empty(1024, dtype=torch.bool)
-    sample_triton(stream, words[:, :ROW_WORDS], words[0], words, has_token, words[0], words[:, :2])
+    flat = words[0]
+    sample_triton(stream, words[:, :ROW_WORDS], flat, words, has_token, flat, flat, words[:, :2])
+    streams, pools = Streams(words, flat, flat, flat), (flat, flat)
+    step = StepInputs(flat, words[:, :3], pools, pools, words, flat)
+    place_triton(streams, step, 16, 4)
+    accept_triton(streams, step, words, words, words)
 
 
 def launch_everything(capability, tokens, rows):
@@ -226,13 +248,23 @@ def describe(kernel):
         "stores_vectors": "st.global.v4" in ptx,
         "copies_ahead": "cp.async.cg" in ptx,
         "uses_wgmma": "wgmma" in ptx,
+        "skips_its_wait": kernel.metadata.launch_pdl and not waits_first(ptx),
     }
+
+
+def waits_first(ptx):
+    """Whether every program waits for the kernel before it, and touches no memory until then."""
+    before, wait, _ = re.sub(r"//.*", "", ptx).partition("griddepcontrol.wait")
+    targets = re.findall(r"\bbra(?:\.uni)?\s+(\S+);", before)
+    can_pass_by = any(f"{target}:" not in before for target in targets) or "ret;" in before
+    touches = re.search(r"\b(ld|st|atom|red)\.\S*global|cp\.async\.c[ag]", before)
+    return bool(wait) and not (can_pass_by or touches)
 
 
 if __name__ == "__main__":
     capability = int(sys.argv[1])
     with compiling_for(capability) as at_start_up:
-        launch_everything(capability, [1], VARIANT_ROWS)
+        launch_everything(capability, [1], (1, *VARIANT_ROWS))
     with compiling_for(capability) as serving:
         launch_everything(capability, [16, 37], [*range(1, 70), *range(70, 1100, 29), 4096])
     kernels = {kernel.hash: kernel for kernel in at_start_up}

@@ -39,6 +39,7 @@ def check(capability, report):
     assert report["compiled_late"] == []
     for kernel in report["kernels"]:
         assert kernel["shared_memory"] <= GPUS[capability].shared_memory, kernel
+        assert not kernel["skips_its_wait"], kernel
 
     # The first variant of each is the one for bf16.
     first = {kernel["name"]: kernel for kernel in reversed(report["kernels"])}

@@ -105,6 +105,8 @@ def test_the_limit_can_be_lowered(monkeypatch, forced, kilobytes):
     monkeypatch.setattr(
         triton.runtime, "driver", SimpleNamespace(active=SimpleNamespace(utils=utils))
     )
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     monkeypatch.setenv(device.LIMIT_VARIABLE, forced)
     limits = device.device_limits.__wrapped__(torch.device("cuda", 0))
     assert limits.shared_memory == kilobytes * 1024
+    assert limits.is_like_hopper == (kilobytes == 227)

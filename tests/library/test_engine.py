@@ -6,6 +6,7 @@ import os
 import pickle
 import signal
 import threading
+from array import array
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from PIL import Image
 from mmserve import Convicted, Engine, InvalidRequest, StartupError, Unavailable
 from mmserve.client import data_url
 from mmserve.library.images import image_source
+from mmserve.request import Source
 from mmserve.settings import Settings
 from tests import brake
 from tests.api.traffic import NO_POISON, POISON, POISON_ID
@@ -60,6 +62,11 @@ def assert_aborted(engine, generations, count=1):
     assert [generation.finish.reason for generation in generations] == ["abort"] * count
 
 
+def hint_of(engine, generation):
+    hint, tokenizer = generation.prepared.request.hint, engine._host.service.checkpoint.tokenizer
+    return hint and (hint.source, tokenizer.decode(array("i", hint.tokens).tolist()))
+
+
 def seen_in(engine, image):
     answer = engine.chat("What?", images=image, **SHORT)
     return answer.token_ids, pytest.approx(answer.logprobs, abs=1e-4)
@@ -73,6 +80,43 @@ def closed_before_it_was_read():
 def assert_same_picture(engine, first, second):
     answer = engine.chat("What?", images=first, **SHORT)
     assert (answer.token_ids, answer.logprobs) == seen_in(engine, second)
+
+
+def test_a_prediction_is_counted(engine):
+    options = SHORT | {"allowed_token_ids": engine.tokenize("abcdef")}
+    text = engine.generate("Hi", **options).text
+    for prediction in (f"{text}12", {"type": "content", "content": f"{text}12"}):
+        answer = engine.generate("Hi", prediction=prediction, **options)
+        counts = answer.accepted_prediction_tokens, answer.rejected_prediction_tokens
+        assert (answer.text, counts) == (text, (6, 2))
+
+
+def test_answers_share_a_long_prediction_and_the_engine_gets_only_its_start(
+    engine, generations, monkeypatch
+):
+    monkeypatch.setattr("mmserve.intake.hints._MOST_TOKENS", 3)
+    answers = engine.generate("Hi", prediction="12345", n=2, **SHORT)
+    assert [each.rejected_prediction_tokens for each in answers] == [5, 5]
+    assert [hint_of(engine, each) for each in generations] == [(Source.PREDICTION, "123")] * 2
+    first, second = (each.prediction._predicted for each in generations)
+    assert first is second
+
+
+def test_a_text_layer_is_the_hint_of_a_long_answer(engine, generations):
+    document, long = pdfs.numbered(2), SHORT | {"max_tokens": 33}
+    engine.chat("Read.", images=document, **SHORT)
+    answer = engine.chat("Read.", images=document, **long)  # its pages are not decoded again
+    engine.chat("Read.", images=document, mm_processor_kwargs={"pages": 2}, **long)
+    engine.chat("Read.", images=document, prediction="Other", **long)
+    engine.chat("Read.", images=pdfs.pdf(pdfs.box(0, 0, 9, 9)), **long)
+    assert [hint_of(engine, each) for each in generations] == [
+        None,
+        (Source.TEXT_LAYER, "Page 1 Page 2"),
+        (Source.TEXT_LAYER, "Page 2"),
+        (Source.PREDICTION, "Other"),
+        None,
+    ]
+    assert answer.accepted_prediction_tokens == answer.rejected_prediction_tokens == 0
 
 
 def test_every_form_of_an_image_gives_one_answer(engine):

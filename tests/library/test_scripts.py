@@ -41,7 +41,7 @@ def test_the_examples_run_unguarded_and_listen_nowhere_and_leave_nothing(checkpo
             assert line, process.stderr.read()
             printed.append(line)
         family = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
-        assert len(family) == 3
+        assert len(family) == 4  # with a worker, an image decoder and a grammar matcher
         assert not [s for member in family for s in member.net_connections("all") if s.laddr]
         _, complaints = process.communicate("\n", timeout=60)
     assert (process.returncode, printed[-1]) == (0, "images[0]\n")

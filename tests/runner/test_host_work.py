@@ -50,13 +50,14 @@ def test_long_lists_of_tokens_cost_a_step_little_more_than_none(checkpoint, most
         for row, chunk in enumerate(chunks):
             chunk.sequence.row = row
             chunk.sequence.pages.append(1)
-        return cost(lambda: inputs.upload(chunks))
+        return cost(lambda: inputs.upload(chunks, with_draws=True))
 
     assert cost_with(most) < 10 * cost_with({})
 
 
 def test_a_prompts_scores_are_read_faster_than_a_tensor_is_indexed():
-    outcome, logits, positions = PendingOutcome(), torch.zeros(512, 4), list(range(512))
+    outcome = PendingOutcome(torch.device("cpu"))
+    logits, positions = torch.zeros(512, 4), list(range(512))
     outcome.add_scores(Sequence(1, request(text(1))), positions, torch.zeros(512).long(), logits)
     assert [score.position for score in outcome.wait().scores[1]] == positions
     assert cost(outcome.wait) < cost(lambda: [logits[at].tolist() for at in positions])

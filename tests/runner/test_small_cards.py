@@ -29,7 +29,10 @@ def folder_of(tmp_path_factory):
 
     def folder_of(name):
         if not (root / name).exists():
-            write_model(read_shape(name), root / name)
+            shape = read_shape(name.removesuffix("+mtp"))
+            if name.endswith("+mtp"):
+                shape.files["config"]["text_config"]["mtp_num_hidden_layers"] = 1
+            write_model(shape, root / name)
         return root / name
 
     return folder_of
@@ -73,6 +76,12 @@ def test_a_model_fits_the_card_that_people_buy_for_it(plan, name, gib, keeps_sta
     photo = spec.vision.layout(PHOTO, "auto")
     assert photo.tokens == 126 * 94
     assert spec.vision.work(photo, 2).slots <= made.feature_tiles
+
+
+def test_so_does_qwen3_5_with_its_head_for_drafts(plan):
+    made, spec = plan("qwen3.5-9b+mtp", 24)
+    assert spec.decoder.has_mtp
+    assert made.pages * PAGE_SIZE >= 16384 and made.rows >= 16
 
 
 def test_things_are_given_up_in_order_and_each_is_named(plan, caplog):

@@ -13,7 +13,7 @@ from tests.checkpoints import picture
 from tests.parity.comparing import DEVICE
 from tests.servers import generate_body, serve
 
-KINDS = ("raise", "oom", "nan", "assert", "exit", "hang")
+KINDS = ("raise", "oom", "nan", "assert", "exit", "hang", "scribble")
 POISON = {kind: 201 + index for index, kind in enumerate(KINDS)}
 """Token ids that no test's text holds."""
 SAMPLER_POISON = {"raise": 211, "oom": 212}
@@ -68,6 +68,10 @@ def wait_until(condition, seconds=120):
 
 def wait_for_standby(server):
     return server.wait_for(lambda info: info["standby_pids"], seconds=120)
+
+
+def wait_for_successor(server, worker):
+    return server.wait_for(lambda info: info["engine_pids"] not in ([], [worker.pid]), seconds=180)
 
 
 def send_signal(server, role, number):

@@ -4,6 +4,7 @@ import os
 from collections import Counter, deque
 from functools import partial
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 from mmserve.engine.cache.features import FeatureCache
 from mmserve.engine.cache.pages import PagePool
@@ -123,7 +124,7 @@ class Simulation:
         self._fatal_rows = fatal_rows
         self.reload_turns, self.standby_turns = reload_turns, standby_turns
         letters = SimpleNamespace(special_ids=(), token_bytes=lambda id: chr(id).encode())
-        self.supervisor = Supervisor(letters, None, Quarantine(3600), None, replicas)
+        self.supervisor = Supervisor(letters, None, Quarantine(3600), Mock(), replicas)
         self.fatal_positions = {}
         """By a prompt: the position at which it kills the worker."""
         self.deaths = 0

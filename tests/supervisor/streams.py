@@ -30,6 +30,11 @@ BYSTANDERS = [
     generate_body(f"{SECRET}!", sampling=_SEEDED | {"sampling_seed": 1, "frequency_penalty": 0.5}),
     generate_body(f"{SECRET} <image>", [picture(40, 70)], _SEEDED | {"sampling_seed": 2}),
 ]
+CONSTRAINED = generate_body(
+    f"{SECRET}:",
+    sampling=_SEEDED | {"sampling_seed": 3, "ignore_eos": False, "regex": "(item-[a-z]{5};){99}"},
+)
+"""Its draws are deferred, and what its grammar forces is drafted."""
 
 
 class Stream(Reader):

@@ -48,6 +48,33 @@ def test_a_poison_request_costs_two_deaths_and_is_then_refused(overlaps, positio
         simulation.submit(question(0, seed=1))
 
 
+@with_and_without_overlap
+def test_a_conviction_spares_the_other_answers_their_trials(overlaps):
+    simulation = Simulation(overlaps)
+    simulation.submit(question(0), 20)
+    bystanders = [simulation.submit(question(number)) for number in (1, 2, 3)]
+    run_until_a_death(simulation)
+    assert all(each.alone_until for each in bystanders)
+    lengths = [len(each.tokens) for each in bystanders]
+    run_until_a_death(simulation)
+    assert [(len(each.tokens), each.alone_until) for each in bystanders] == [
+        (n, 0) for n in lengths
+    ]
+
+
+@with_and_without_overlap
+def test_a_request_that_also_kills_while_all_catch_up_costs_one_more_death(overlaps):
+    simulation = Simulation(overlaps)
+    bystanders = [simulation.submit(question(number)) for number in (1, 2, 3)]
+    culprit = simulation.submit(question(0), 20)
+    run_until_a_death(simulation)
+    assert all(each.alone_from for each in (culprit, *bystanders))
+    simulation.fatal_positions[culprit.prepared.request.prompt] = 0
+    simulation.finish()
+    assert list(map(outcome, [culprit, *bystanders])) == [422, 200, 200, 200]
+    assert simulation.deaths in (2, 3)
+
+
 def test_the_copies_of_a_convicted_request_end_with_it():
     simulation = Simulation()
     choices = [simulation.submit(question(0, seed=seed), 10) for seed in range(ROWS)]

@@ -13,10 +13,11 @@ from tests.supervisor.rig import ONE_THREAD
 
 def test_the_drill_reports_each_fault(checkpoint, tmp_path):
     statuses = {"raise": 422, "oom": 422, "nan": 422, "tower": 422, "decoder": 400, "batch": 200}
-    statuses |= {"kill": None, "assert": 422}  # the other deaths take long, and have their tests
+    statuses |= {"kill": None, "assert": 422, "scribble": 422}  # the other deaths have their tests
     command = [sys.executable, "-m", "mmserve", "drill", f"--model-path={checkpoint('llava')}"]
     command += [f"--device={DEVICE}", "--load-format=dummy", "--max-total-tokens=8192"]
     command += ["--watchdog-timeout=60", "--image-decoders=2", "--streams=3"]
+    command += ["--prompt-tokens=200", "--answer-tokens=40"]
     command += [f"--json={tmp_path / 'drill.json'}", "--faults", *statuses]
     drill = subprocess.run(command, capture_output=True, text=True, env=ONE_THREAD)
     assert drill.returncode == 0, drill.stderr
@@ -28,6 +29,9 @@ def test_the_drill_reports_each_fault(checkpoint, tmp_path):
         assert result["longest_pause_seconds"] > 0
         assert result["fault"] in drill.stdout
     assert "Bystanders lost" in drill.stdout
+    (kill,) = next(result["takeovers"] for result in results if result["fault"] == "kill")
+    assert kill["kept"]["full"] >= 3 * 200 // 16
+    assert all(stage.capitalize() in drill.stdout for stage in kill["seconds"])
 
 
 def test_the_drill_finds_everyone_served_beside_each_neighbour(checkpoint, tmp_path):
@@ -53,7 +57,9 @@ def test_each_trigger_is_parsed():
     ]
 
 
-@pytest.mark.parametrize("fault", ["nan", "melt:3", "raise:-1", "raise:head:3", "nan:decoder:3"])
+@pytest.mark.parametrize(
+    "fault", ["nan", "melt:3", "raise:-1", "raise:head:3", "nan:decoder:3", "scribble:upload:3"]
+)
 def test_a_malformed_fault_is_refused_with_the_forms_that_exist(fault):
     with pytest.raises(StartupError, match="KIND:TOKEN_ID"):
         parse_faults((fault,))

@@ -29,13 +29,10 @@ from tests.supervisor.rig import (
     send_signal,
     serve_with_standby,
     wait_for_standby,
+    wait_for_successor,
     wait_until,
 )
 from tests.supervisor.streams import unharmed
-
-
-def wait_for_successor(server, worker):
-    return server.wait_for(lambda info: info["engine_pids"] not in ([], [worker.pid]), seconds=180)
 
 
 def is_asleep_in_a_step(pid):
@@ -115,10 +112,11 @@ def test_the_pause_before_a_new_standby_does_not_grow_while_each_one_starts(monk
 
     manager = WorkerManager(Mock(), 0, None)
     monkeypatch.setattr(manager, "_new_worker", new_worker)
+    monkeypatch.setattr(manager, "_keep_a_spare", Mock())
     monkeypatch.setattr(worker_manager, "asyncio", Mock(sleep=sleep))
     with pytest.raises(EOFError):
-        asyncio.run(manager._keep_a_standby(lambda: None))
-    assert pauses == [0, 1, 3, 0, 0, 1, 0]
+        asyncio.run(manager._keep_a_standby(lambda: None, delay=9))
+    assert pauses == [9, 0, 1, 3, 0, 0, 1, 0]
 
 
 def test_a_stopped_worker_is_gone_before_its_successor_starts(server, undisturbed, since):

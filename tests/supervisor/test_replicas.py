@@ -10,6 +10,7 @@ import pytest
 
 from mmserve.drills.drill import run_drill
 from mmserve.drills.scenarios import scenarios
+from mmserve.drills.traffic import Streams
 from tests import brake
 from tests.checkpoints import picture
 from tests.models.lora.making import make_adapter
@@ -126,7 +127,7 @@ def test_the_requests_of_a_killed_replica_go_on_in_the_other(server):
 def test_the_drill_kills_a_whole_replica(server):
     async def drill():
         chosen = [scenario for scenario in scenarios(2, 2, 1) if scenario.name == "replica"]
-        return [result async for result in run_drill(server.url, chosen, streams=2)]
+        return [result async for result in run_drill(server.url, chosen, Streams(2))]
 
     (result,) = asyncio.run(drill())
     assert (result.problems, result.bystanders_lost, result.worker_restarts) == ([], 0, 1)

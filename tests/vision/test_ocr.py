@@ -36,7 +36,7 @@ def test_layouts_are_those_of_transformers_and_fit_the_plan(tmp_path, name, kind
 
 
 def assert_has_the_tensors_of_transformers(folder):
-    model = Model(spec_of(folder))
+    model = Model(spec_of(folder, disable_speculation=True))  # transformers leaves the MTP head out
     with torch.device("meta"):
         config = transformers.AutoConfig.from_pretrained(folder)
         theirs = transformers.AutoModelForImageTextToText.from_config(config)

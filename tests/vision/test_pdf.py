@@ -284,3 +284,11 @@ def test_pages_are_chosen_as_in_a_print_dialog(written, numbers):
 def test_other_ways_to_write_pages_are_refused(written):
     with pytest.raises(ValueError, match=r"counted from 1|backwards"):
         read_spans(written)
+
+
+def test_a_text_layer_is_spelt_as_a_model_would_write_it():
+    lines = "It's an exam-", "ple  of", "\xaatext\xba."  # curly quotes, in the font's encoding
+    content = "".join(text(line, y=700 - 16 * at) for at, line in enumerate(lines))
+    with Pdf(pdf(content, box(0, 0, 9, 9))) as document:
+        layers = [document.render(page, Drawing((60, 80))).info["text"] for page in (0, 1)]
+    assert layers == ['It\'s an example of "text".', ""]

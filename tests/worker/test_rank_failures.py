@@ -16,7 +16,7 @@ FLAGS = ("--tp-size=2", "--dtype=float32", "--max-total-tokens=4096", "--image-d
 @pytest.fixture(scope="module")
 def group(checkpoint):
     """Injected faults strike only its last rank."""
-    faults = [f"--inject-fault={kind}:{rig.POISON[kind]}" for kind in ("raise", "nan")]
+    faults = [f"--inject-fault={kind}:{rig.POISON[kind]}" for kind in ("raise", "nan", "scribble")]
     flags = (*FLAGS, *faults, f"--watchdog-timeout={rig.WATCHDOG_SECONDS + 2}")
     with serve(checkpoint("llava"), *flags, device=ONE_DEVICE, standby=True) as server:
         yield server
@@ -62,6 +62,15 @@ def test_an_exception_in_one_rank_convicts_its_request(server):
         assert "rank 1: RuntimeError: injected fault" in rig.error_of(server.post(poison), 422)
     assert "refused for now" in rig.error_of(server.post(poison), 422)
     assert since.restarts == 2
+
+
+def test_what_one_rank_has_scribbled_on_is_dropped_by_all(server):
+    since = rig.Since(server)
+    with undisturbed(server):
+        rig.error_of(server.post(rig.poisoned("scribble", "culprit")), 422)
+    first, _ = server.info()["takeovers"][-2:]
+    assert since.restarts == 2
+    assert first["damaged"] and first["kept"]["full"]
 
 
 def test_a_nan_in_one_rank_needs_no_restart(server):

@@ -68,12 +68,13 @@ def text_of(page: pdfium.PdfPage) -> str:
         return "".join(text.get_text_range().split())
 
 
-def check_fonts(page: pdfium.PdfPage, runs: Iterable[Any]) -> None:
+def checked_text(page: pdfium.PdfPage, runs: Iterable[Any]) -> str:
+    """The page's text, unless some of it has no font."""
     for run in runs:
         _give_a_width(run)
     with closing(page.get_textpage()) as text:
-        if not any(map(_needs_a_font, text.get_text_range())):
-            return
+        if not any(map(_needs_a_font, written := text.get_text_range())):
+            return str(written)
         seen, missing = set(), ""
         for index in range(text.count_chars()):
             code = c.FPDFText_GetUnicode(text, index)
@@ -87,6 +88,7 @@ def check_fonts(page: pdfium.PdfPage, runs: Iterable[Any]) -> None:
                 missing += chr(code) * _lacks(font, code)
     if missing:
         raise MissingLetters(missing)
+    return str(written)
 
 
 def is_visible(page_object: Any) -> bool:

@@ -13,7 +13,8 @@ from PIL import Image
 from mmserve_vision.formats import BadImage
 from mmserve_vision.layout import Size
 from mmserve_vision.paging import Drawing
-from mmserve_vision.pdf_fonts import check_fonts, is_visible
+from mmserve_vision.pdf_fonts import checked_text, is_visible
+from mmserve_vision.pdf_text import as_read
 
 _STAMP = (ctypes.c_ushort * 6)(*b"Stamp")  # in UTF-16
 
@@ -35,15 +36,19 @@ def stamp_fields(page: pdfium.PdfPage) -> None:
 
 
 def render(page: pdfium.PdfPage, drawing: Drawing, admit: Callable[[Size], None]) -> Image.Image:
-    """`admit` is told the size of the largest picture, or of the result, before any is decoded."""
+    """`admit` is told the size of the largest picture, or of the result, before any is decoded.
+
+    The result's `info["text"]` is the page's text layer.
+    """
     size, (pictures, runs, is_scan) = drawing.size, _survey(page)
     if is_scan and not drawing.enlarges_scans:
         density = max(picture.density for picture in pictures)
         width, height = (max(1, round(side * density)) for side in page.get_size())
         size = min(size, (width, height), key=math.prod)
     admit(max([size, *(picture.size for picture in pictures)], key=math.prod))
-    check_fonts(page, runs)
+    text = checked_text(page, runs)
     image = draw(page, size)
+    image.info["text"] = as_read(text)
     if is_scan and image.getextrema() == ((255, 255),) * 3:
         _check_pictures(pictures)
     return image

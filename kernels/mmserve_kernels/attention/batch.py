@@ -14,10 +14,12 @@ class AttentionBatch:
     context's page ids begin at pages[page_start].
     """
 
-    decodes: Tensor  # [capacity, 4], with query_len 1
+    decodes: Tensor  # [capacity, 4], with query_len up to `decode_queries`
     tiles: Tensor  # [capacity, 4], with query_len up to QUERY_TILE; fastest if longest come first
     counts: Tensor  # the live decodes and the live tiles; later entries are never read
     pages: Tensor
     ahead: Tensor | None = None
     """For each token of a tile, how many later positions it sees too. They are in the cache, though
     perhaps past the entry's kv_len. None if attention is always causal."""
+    decode_queries: int = 1
+    """More than 1 in a step with drafts. Each value is a variant of the decode kernel."""

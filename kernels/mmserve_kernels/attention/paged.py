@@ -53,14 +53,13 @@ def paged_attention_triton(
     window: int | None,
     out: Tensor,
 ) -> None:
-    decodes, counts, pages = batch.decodes, batch.counts, batch.pages
-    (_, heads, head_size), room = q.shape, device_limits(q.device).shared_memory
+    (_, heads, head_size), limits = q.shape, device_limits(q.device)
     if batch.tiles.shape[0]:
-        prefill = prefill_shape(head_size, q.dtype, room)
+        prefill = prefill_shape(head_size, q.dtype, limits)
         launch = partial(launch_prefill, q, keys, values, batch, scale, window, out)
         launch_first("prefill attention", with_fallback(prefill), launch, q.device)
-    if decodes.shape[0]:
-        group = heads // keys.shape[1]
-        decode = decode_shape(head_size, group, q.dtype, room, keys.itemsize == 1)
-        launch = partial(launch_decode, q, keys, values, decodes, counts, pages, scale, window, out)
+    if batch.decodes.shape[0]:
+        rows = heads // keys.shape[1] * batch.decode_queries
+        decode = decode_shape(head_size, rows, q.dtype, limits.shared_memory, keys.itemsize == 1)
+        launch = partial(launch_decode, q, keys, values, batch, scale, window, out)
         launch_first("decode attention", with_fallback(decode), launch, q.device)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mmserve_kernels.attention.batch import AttentionBatch
 from mmserve_kernels.attention.shapes import QUERY_TILE, PrefillShape
-from mmserve_kernels.attention.softmax import LOG2_E, attend_range, empty_softmax
+from mmserve_kernels.attention.softmax import LOG2_E, attend_range, empty_softmax, has_overflowed
 from mmserve_kernels.device import block_size, device_limits
 
 
@@ -51,6 +51,7 @@ def launch_prefill(
         BLOCK_QUERIES=shape.queries,
         BLOCK_KEYS=shape.keys,
         BLOCK_DIMS=block_size(head_size),
+        FREEZES=shape.freezes,
         num_warps=shape.warps,
         num_stages=shape.stages,
     )
@@ -78,6 +79,7 @@ def _prefill_kernel(
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     BLOCK_DIMS: tl.constexpr,
+    FREEZES: tl.constexpr,
 ) -> None:
     tasks = tl.load(counts + 1) * (BLOCKS_PER_TILE * QUERY_HEADS)
     # Hoisting the address arithmetic out of this loop would only hold registers.
@@ -104,29 +106,59 @@ def _prefill_kernel(
                 seen_end = tl.max(tl.where(is_query, first + rows + later, 0)) + 1
             bounds = _key_ranges(first, end, seen_end, WINDOW, BLOCK_KEYS)
             in_page = head // (QUERY_HEADS // KV_HEADS) * (PAGE_SIZE * HEAD_SIZE)
-            softmax = empty_softmax(BLOCK_QUERIES, BLOCK_DIMS)
-            for part in tl.static_range(1 if WINDOW is None else 0, 3):
-                softmax = attend_range(
-                    softmax,
-                    queries,
-                    first + rows,
-                    first + rows + later,
-                    keys + in_page,
-                    values + in_page,
-                    pages + page_start,
-                    bounds[part],
-                    bounds[part + 1],
-                    log2_scale,
-                    KV_HEADS,
-                    HEAD_SIZE,
-                    PAGE_SIZE,
-                    BLOCK_KEYS,
-                    WINDOW,
-                    MASKED=part != 1,
-                )
+            cache = keys + in_page, values + in_page, pages + page_start
+            work = queries, first + rows, first + rows + later, cache, bounds, log2_scale
+            softmax = _attend_ranges(
+                work, KV_HEADS, HEAD_SIZE, PAGE_SIZE, BLOCK_KEYS, WINDOW, FREEZES
+            )
+            if FREEZES:  # noqa: SIM102 (this one is decided when compiling)
+                if has_overflowed(softmax[2]):
+                    softmax = _attend_ranges(
+                        work, KV_HEADS, HEAD_SIZE, PAGE_SIZE, BLOCK_KEYS, WINDOW, False
+                    )
             weighted, _, total = softmax
             attended = weighted * (1 / total)[:, None]
             tl.store(out + (tokens * QUERY_HEADS + head) * HEAD_SIZE + dims, attended, exists)
+
+
+@triton.jit
+def _attend_ranges(
+    work: tl.tuple,
+    KV_HEADS: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    PAGE_SIZE: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    WINDOW: tl.constexpr,
+    FREEZES: tl.constexpr,
+) -> tl.tuple:
+    """The diagonal goes first: each query sees itself there, and so has a peak to freeze.
+
+    The blocks with a frozen peak go last, since a later rise would hide that they overflowed.
+    """
+    queries, positions, last_seen, cache, bounds, log2_scale = work
+    softmax = empty_softmax(queries.shape[0], queries.shape[1])
+    ORDER: tl.constexpr = (2, 1) if WINDOW is None else (2, 0, 1)
+    for turn in tl.static_range(len(ORDER)):
+        softmax = attend_range(
+            softmax,
+            queries,
+            positions,
+            last_seen,
+            cache[0],
+            cache[1],
+            cache[2],
+            bounds[ORDER[turn]],
+            bounds[ORDER[turn] + 1],
+            log2_scale,
+            KV_HEADS,
+            HEAD_SIZE,
+            PAGE_SIZE,
+            BLOCK_KEYS,
+            WINDOW,
+            MASKED=ORDER[turn] != 1,
+            FROZEN=FREEZES and ORDER[turn] == 1,
+        )
+    return softmax
 
 
 @triton.jit
@@ -148,5 +180,5 @@ def _key_ranges(
         start = tl.maximum(first + 1 - WINDOW, 0)
         edge = tl.maximum(end - WINDOW, 0) - start
         common = tl.minimum(start + tl.cdiv(edge, BLOCK_KEYS) * BLOCK_KEYS, seen_end)
-    diagonal = common + tl.maximum(first + 1 - common, 0) // BLOCK_KEYS * BLOCK_KEYS
+    diagonal = common + tl.maximum(first - common, 0) // BLOCK_KEYS * BLOCK_KEYS
     return start, common, diagonal, seen_end

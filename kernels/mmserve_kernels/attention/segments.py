@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from mmserve_kernels.attention.softmax import LOG2_E
+from mmserve_kernels.attention.softmax import LOG2_E, has_overflowed, raise_peak
 from mmserve_kernels.clipped.bounds import clip, clip_torch
 from mmserve_kernels.device import block_size, device_limits
 from mmserve_kernels.fallback import kernel_or_twin, launch_first
@@ -47,6 +47,14 @@ class SegmentShape(NamedTuple):
     warps: int
     stages: int
     registers: int | None = None
+    freezes: bool = False  # see `has_overflowed`
+
+
+# By the size of a head. On an H100, for six images of 3,072 patches:
+_FREEZING = {
+    64: SegmentShape(128, 64, 8, 3, 128, freezes=True),  # 542 TFLOP/s, not 479
+    72: SegmentShape(128, 32, 4, 4, 168, freezes=True),  # 433, not 370
+}
 
 
 def segment_attention(
@@ -75,7 +83,10 @@ def segment_attention_triton(
 ) -> Tensor:
     tokens, _, heads, head_size = qkv.shape
     out = qkv.new_empty(tokens, heads * head_size)
-    shapes = _shapes(head_size, qkv.itemsize, device_limits(qkv.device).shared_memory)
+    limits = device_limits(qkv.device)
+    shapes = _shapes(head_size, qkv.itemsize, limits.shared_memory)
+    if qkv.dtype == torch.bfloat16 and limits.is_like_hopper and head_size in _FREEZING:
+        shapes = _FREEZING[head_size], *shapes
     launch = partial(launch_segments, qkv, segments.tiles, out, scale or head_size**-0.5, bounds)
     launch_first("tower attention", shapes, launch, qkv.device)
     return out
@@ -104,6 +115,7 @@ def launch_segments(
         BLOCKS_PER_TILE=QUERY_TILE // shape.queries,
         BLOCK_QUERIES=shape.queries,
         BLOCK_KEYS=shape.keys,
+        FREEZES=shape.freezes,
         num_warps=shape.warps,
         num_stages=shape.stages,
         maxnreg=shape.registers,
@@ -141,6 +153,7 @@ def _segment_kernel(
     BLOCKS_PER_TILE: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
+    FREEZES: tl.constexpr,
 ) -> None:
     WIDTH: tl.constexpr = HEADS * HEAD_SIZE
     STRIDE: tl.constexpr = 3 * WIDTH
@@ -149,7 +162,7 @@ def _segment_kernel(
     start, end = tl.load(tile + 1), tl.load(tile + 2)
     if first < end:
         head = tl.program_id(1) * HEAD_SIZE
-        rows, keys = tl.arange(0, BLOCK_QUERIES)[:, None], tl.arange(0, BLOCK_KEYS)[:, None]
+        rows = tl.arange(0, BLOCK_QUERIES)[:, None]
         has_row = rows < end - first
         queries = qkv + first.to(tl.int64) * STRIDE + head + rows * STRIDE
         # Without a back part, the front stands in for it and is never used.
@@ -159,24 +172,12 @@ def _segment_kernel(
             tl.load(queries + front, has_row & (front < HEAD_SIZE), 0.0),
             tl.load(queries + back, has_row & (back < HEAD_SIZE), 0.0),
         )
-        softmax = (
-            tl.zeros(q[0].shape, tl.float32),
-            tl.zeros(q[1].shape, tl.float32),
-            tl.full([BLOCK_QUERIES], -1e30, tl.float32),
-            tl.zeros([BLOCK_QUERIES], tl.float32),
-        )
-
         k = qkv + start.to(tl.int64) * STRIDE + WIDTH + head
-        offsets, left = keys * STRIDE, (end - start) % BLOCK_KEYS
-        for _ in range(0, (end - start) // BLOCK_KEYS):
-            softmax = _attend(
-                softmax, q, k + offsets, front, back, None, log2_scale, WIDTH, HEAD_SIZE, BACK
-            )
-            k += BLOCK_KEYS * STRIDE
-        if left > 0:
-            softmax = _attend(
-                softmax, q, k + offsets, front, back, left, log2_scale, WIDTH, HEAD_SIZE, BACK
-            )
+        run = q, k, end - start, front, back, log2_scale
+        softmax = _attend_run(run, WIDTH, HEAD_SIZE, BACK, BLOCK_KEYS, FREEZES)
+        if FREEZES:  # noqa: SIM102 (this one is decided when compiling)
+            if has_overflowed(softmax[3]):
+                softmax = _attend_run(run, WIDTH, HEAD_SIZE, BACK, BLOCK_KEYS, False)
 
         sum_front, sum_back, _peak, total = softmax
         results = out + first.to(tl.int64) * WIDTH + head + rows * WIDTH
@@ -186,6 +187,36 @@ def _segment_kernel(
             tl.store(
                 results + back, clip(sum_back * share, bounds, 0), has_row & (back < HEAD_SIZE)
             )
+
+
+@triton.jit
+def _attend_run(
+    run: tl.tuple,
+    WIDTH: tl.constexpr,
+    HEAD_SIZE: tl.constexpr,
+    BACK: tl.constexpr,
+    BLOCK_KEYS: tl.constexpr,
+    FREEZES: tl.constexpr,
+) -> tl.tuple:
+    """The first block is the one that may be short, and it sets the peak that may be frozen."""
+    q, k, length, front, back, log2_scale = run
+    softmax = (
+        tl.zeros(q[0].shape, tl.float32),
+        tl.zeros(q[1].shape, tl.float32),
+        tl.full([q[0].shape[0]], -1e30, tl.float32),
+        tl.zeros([q[0].shape[0]], tl.float32),
+    )
+    offsets, count = tl.arange(0, BLOCK_KEYS)[:, None] * (3 * WIDTH), (length - 1) % BLOCK_KEYS + 1
+    softmax = _attend(
+        softmax, q, k + offsets, front, back, count, log2_scale, WIDTH, HEAD_SIZE, BACK, False
+    )
+    k += count * (3 * WIDTH)
+    for _ in range(0, (length - 1) // BLOCK_KEYS):
+        softmax = _attend(
+            softmax, q, k + offsets, front, back, None, log2_scale, WIDTH, HEAD_SIZE, BACK, FREEZES
+        )
+        k += BLOCK_KEYS * 3 * WIDTH
+    return softmax
 
 
 @triton.jit
@@ -200,6 +231,7 @@ def _attend(
     WIDTH: tl.constexpr,
     HEAD_SIZE: tl.constexpr,
     BACK: tl.constexpr,
+    FROZEN: tl.constexpr,
 ) -> tl.tuple:
     """Fold in one block of keys, or only the first `count` of them."""
     sum_front, sum_back, peak, total = softmax
@@ -214,15 +246,20 @@ def _attend(
     if count is not None:
         scores = tl.where(exists[None, :], scores, float("-inf"))
 
-    new_peak = tl.maximum(peak, tl.max(scores, 1) * log2_scale)
-    weights = tl.exp2(scores * log2_scale - new_peak[:, None])
-    decay = tl.exp2(peak - new_peak)
-    total = total * decay + tl.sum(weights, 1)
+    if not FROZEN:
+        peak, decay = raise_peak(peak, scores, log2_scale)
+        sum_front, sum_back, total = (
+            sum_front * decay[:, None],
+            sum_back * decay[:, None],
+            total * decay,
+        )
+    weights = tl.exp2(scores * log2_scale - peak[:, None])
+    total += tl.sum(weights, 1)
 
     weights = weights.to(q[0].dtype)
     v_front = tl.load(k + WIDTH + front, in_front, 0.0)
-    sum_front = tl.dot(weights, v_front, sum_front * decay[:, None], input_precision="ieee")
+    sum_front = tl.dot(weights, v_front, sum_front, input_precision="ieee")
     if BACK:
         v_back = tl.load(k + WIDTH + back, in_back, 0.0)
-        sum_back = tl.dot(weights, v_back, sum_back * decay[:, None], input_precision="ieee")
-    return sum_front, sum_back, new_peak, total
+        sum_back = tl.dot(weights, v_back, sum_back, input_precision="ieee")
+    return sum_front, sum_back, peak, total

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from mmserve_kernels.device import block_size
+from mmserve_kernels.device import DeviceLimits, block_size
 
 QUERY_TILE = 128  # the most queries in one entry of a prefill
 
@@ -19,7 +19,7 @@ _NO_BLOCK_AHEAD = 1
 
 
 class DecodeShape(NamedTuple):
-    queries: int  # rows of a dot: at least the query heads that share a KV head
+    queries: int  # rows of a dot: at least an entry's tokens times the heads that share a KV head
     keys: int
     warps: int
     stages: int
@@ -33,16 +33,29 @@ class PrefillShape(NamedTuple):
     warps: int
     stages: int
     programs_per_multiprocessor: int  # bounds the grid, and so the cost of idle programs
+    freezes: bool = False  # see `has_overflowed`
+
+
+# By the size of a head. On an H100, for eight prompts of 827 tokens and the end of one of 12,288:
+_FREEZING = {
+    128: PrefillShape(64, 32, 4, _TWO_BLOCKS_AHEAD, 8, freezes=True),  # 241 and 423 TFLOP/s
+    256: PrefillShape(128, 32, 8, _TWO_BLOCKS_AHEAD, 8, freezes=True),  # 233 and 459
+}
 
 
 Shape = TypeVar("Shape", DecodeShape, PrefillShape)
 
 
+def free_queries(group: int) -> int:
+    """The tokens of a decode that cost no more than one, since a dot has that many rows anyway."""
+    return max(_SMALLEST_DOT // group, 1)
+
+
 @cache
 def decode_shape(
-    head_size: int, group: int, dtype: torch.dtype, shared_memory: int, fp8_cache: bool = False
+    head_size: int, rows: int, dtype: torch.dtype, shared_memory: int, fp8_cache: bool = False
 ) -> DecodeShape:
-    queries = max(block_size(group), _SMALLEST_DOT)
+    queries = max(block_size(rows), _SMALLEST_DOT)
     row_bytes = block_size(head_size) * dtype.itemsize
     keys = 32 if _footprint(queries, 32, 1, row_bytes) <= shared_memory else _SMALLEST_DOT
     if fp8_cache and queries * row_bytes <= 4096:
@@ -55,7 +68,10 @@ def decode_shape(
 
 
 @cache
-def prefill_shape(head_size: int, dtype: torch.dtype, shared_memory: int) -> PrefillShape:
+def prefill_shape(head_size: int, dtype: torch.dtype, limits: DeviceLimits) -> PrefillShape:
+    if dtype == torch.bfloat16 and limits.is_like_hopper and head_size in _FREEZING:
+        return _FREEZING[head_size]
+    shared_memory = limits.shared_memory
     row_bytes = block_size(head_size) * dtype.itemsize
     if dtype.itemsize == 4:
         # IEEE dots run without tensor cores, and hold their operands in registers.

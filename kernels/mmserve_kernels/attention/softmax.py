@@ -19,6 +19,23 @@ def empty_softmax(QUERIES: tl.constexpr, BLOCK_DIMS: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def raise_peak(peak: tl.tensor, scores: tl.tensor, log2_scale: tl.tensor) -> tl.tuple:
+    """Also returns the factor by which the sums so far decay."""
+    new_peak = tl.maximum(peak, tl.max(scores, 1) * log2_scale)
+    return new_peak, tl.exp2(peak - new_peak)
+
+
+@triton.jit
+def has_overflowed(total: tl.tensor) -> tl.tensor:
+    """Whether a frozen peak was too low for any query, whose work must then be done again.
+
+    A softmax is the same whatever is taken from its scores, and the peak only keeps the weights in
+    range. bf16 has the range of fp32, so the peak of the first keys nearly always does for all.
+    """
+    return tl.max(total) > 2.0**64
+
+
+@triton.jit
 def attend_range(
     softmax: tl.tuple,
     q: tl.tensor,
@@ -36,6 +53,7 @@ def attend_range(
     BLOCK_KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
     MASKED: tl.constexpr,
+    FROZEN: tl.constexpr = False,
 ) -> tl.tuple:
     """Fold positions [start, end) into `softmax`. `keys` and `values` point at one KV head.
 
@@ -66,12 +84,12 @@ def attend_range(
                 visible = visible & (positions[None, :] > query_positions - WINDOW)
             scores = tl.where(visible, scores, float("-inf"))
 
-        new_peak = tl.maximum(peak, tl.max(scores, 1) * log2_scale)
-        weights = tl.exp2(scores * log2_scale - new_peak[:, None])
-        decay = tl.exp2(peak - new_peak)
-        total = total * decay + tl.sum(weights, 1)
-        peak = new_peak
+        if not FROZEN:
+            peak, decay = raise_peak(peak, scores, log2_scale)
+            weighted, total = weighted * decay[:, None], total * decay
+        weights = tl.exp2(scores * log2_scale - peak[:, None])
+        total += tl.sum(weights, 1)
 
         v = tl.load(values + offsets, readable, other=0.0).to(q.dtype)
-        weighted = tl.dot(weights.to(v.dtype), v, weighted * decay[:, None], input_precision="ieee")
+        weighted = tl.dot(weights.to(v.dtype), v, weighted, input_precision="ieee")
     return weighted, peak, total

@@ -66,9 +66,11 @@ def _divide(
 ) -> tuple[list[_Part], list[_Part]]:
     live_decodes, live_tiles = batch.counts.tolist()
     max_positions = _GATHER_ELEMENTS // (cache[1] * cache[3])
-    groups = _similar_lengths(batch.decodes[:live_decodes].tolist(), max_positions)
+    decodes = batch.decodes[:live_decodes].tolist()
+    tiles = batch.tiles[:live_tiles].tolist() + [entry for entry in decodes if entry[1] > 1]
+    groups = _similar_lengths([entry for entry in decodes if entry[1] == 1], max_positions)
     return (
-        [_tile(entry, batch, cache, window) for entry in batch.tiles[:live_tiles].tolist()],
+        [_tile(entry, batch, cache, window) for entry in tiles],
         [_decodes(entries, batch.pages, cache, window) for entries in groups],
     )
 

@@ -21,7 +21,9 @@ class StateBatch:
     an entry's target may be its own source.
     """
 
-    decodes: Tensor  # [capacity, 4]: token, source, target, unused
+    decodes: Tensor  # [capacity, 4]: token, source, target, length
     runs: Tensor  # [capacity, 4]: first_block, block_count, source, target
     blocks: Tensor  # [capacity, 4]: first_token, length, snapshot, run
     counts: Tensor  # the live decodes, runs and blocks; later entries are never read
+    has_drafts: bool = False
+    """Then a decode has `length` tokens, and writes no slot until it is known how many to keep."""

@@ -1,6 +1,7 @@
 """One new token a sequence, in one launch: the convolution, the delta rule and the gated norm.
 
-A program takes one value head, and reads and writes its state once.
+A program takes one value head, and reads and writes its state once. With drafts it runs twice: for
+the outputs of all tokens, and then without `out`, for the state after those that were accepted.
 """
 
 from typing import Any
@@ -10,10 +11,11 @@ import triton.language as tl
 from torch import Tensor
 
 from mmserve_kernels.arrivals import arrival_counts, arrives_last
+from mmserve_kernels.chain import chained, link
 from mmserve_kernels.deltanet.batch import StateBatch
 from mmserve_kernels.deltanet.formulas import gated_norm, log_decay, silu, unit_length
 from mmserve_kernels.deltanet.operands import DeltaWeights, Sizes, States
-from mmserve_kernels.deltanet.shapes import padded
+from mmserve_kernels.deltanet.shapes import decode_warps, padded
 from mmserve_kernels.deltanet.window import load_window, sequence_at, store_window
 from mmserve_kernels.device import block_size
 
@@ -24,8 +26,7 @@ def launch_decode(
     weights: DeltaWeights,
     states: States,
     batch: StateBatch,
-    out: Tensor,
-    warps: int,
+    out: Tensor | None,
 ) -> Any:
     sizes = Sizes.of(states)
     return _delta_decode_kernel[(sizes.value_heads, batch.decodes.shape[0])](
@@ -39,6 +40,8 @@ def launch_decode(
         batch.counts,
         out,
         arrival_counts(qkvz.device, states.conv.shape[0] * sizes.key_heads),
+        **chained(qkvz.device),
+        HAS_DRAFTS=batch.has_drafts,
         KEY_HEADS=sizes.key_heads,
         HEADS=sizes.value_heads,
         KEY_SIZE=sizes.key_size,
@@ -48,7 +51,7 @@ def launch_decode(
         BLOCK_KEYS=padded(sizes.key_size),
         BLOCK_VALUES=padded(sizes.value_size),
         BLOCK_TAPS=block_size(sizes.conv_size),
-        num_warps=warps,
+        num_warps=decode_warps(sizes, batch.has_drafts),
     )
 
 
@@ -69,6 +72,7 @@ def _delta_decode_kernel(
     counts: tl.tensor,
     out: tl.tensor,
     arrivals: tl.tensor,
+    HAS_DRAFTS: tl.constexpr,
     KEY_HEADS: tl.constexpr,
     HEADS: tl.constexpr,
     KEY_SIZE: tl.constexpr,
@@ -78,9 +82,12 @@ def _delta_decode_kernel(
     BLOCK_KEYS: tl.constexpr,
     BLOCK_VALUES: tl.constexpr,
     BLOCK_TAPS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    link(CHAINED)
     head, entry = tl.program_id(0), decodes + tl.program_id(1) * 4
-    token = tl.load(entry).to(tl.int64)
+    first_token = tl.load(entry).to(tl.int64)
+    length = tl.load(entry + 3) if HAS_DRAFTS else 1
     source, target = tl.load(entry + 1).to(tl.int64), tl.load(entry + 2).to(tl.int64)
     if tl.program_id(1) >= tl.load(counts):
         return
@@ -98,35 +105,46 @@ def _delta_decode_kernel(
     slot_size: tl.constexpr = HEADS * KEY_SIZE * VALUE_SIZE
     in_source = in_state & (keys[:, None] < tl.where(source >= 0, BLOCK_KEYS, 0))
     state = tl.load(states + source * slot_size + in_slot, in_source, other=0.0)
-    sequence = sequence_at(qkvz, token_stride, token, histories, source, CHANNELS, CONV_SIZE)
-    q_window = load_window(sequence, 0, q_channels, is_key, CHANNELS, CONV_SIZE, BLOCK_TAPS)
-    k_window = load_window(sequence, 0, k_channels, is_key, CHANNELS, CONV_SIZE, BLOCK_TAPS)
-    v_window = load_window(sequence, 0, v_channels, is_value, CHANNELS, CONV_SIZE, BLOCK_TAPS)
+    sequence = sequence_at(qkvz, token_stride, first_token, histories, source, CHANNELS, CONV_SIZE)
     q_taps = _load_taps(conv, q_channels, is_key, CONV_SIZE, BLOCK_TAPS)
     k_taps = _load_taps(conv, k_channels, is_key, CONV_SIZE, BLOCK_TAPS)
     v_taps = _load_taps(conv, v_channels, is_value, CONV_SIZE, BLOCK_TAPS)
     in_token = head * VALUE_SIZE + values
-    z = tl.load(qkvz + token * token_stride + CHANNELS + in_token, is_value, other=0.0)
     gains = tl.load(gain + values, is_value, other=0.0)
-    b = tl.load(ba + token * ba_stride + head).to(tl.float32)
-    a = tl.load(ba + token * ba_stride + HEADS + head).to(tl.float32)
-    decay = tl.exp(log_decay(a, tl.load(a_log + head), tl.load(dt_bias + head)))
+    rate, bias = tl.load(a_log + head), tl.load(dt_bias + head)
+    KEEPS_STATE: tl.constexpr = out is None or not HAS_DRAFTS
 
-    q = unit_length(_convolve(q_window, q_taps)) * KEY_SIZE**-0.5
-    k = unit_length(_convolve(k_window, k_taps))
-    v = _convolve(v_window, v_taps)
+    for at in range(length):
+        token = first_token + at
+        q_window = load_window(sequence, at, q_channels, is_key, CHANNELS, CONV_SIZE, BLOCK_TAPS)
+        k_window = load_window(sequence, at, k_channels, is_key, CHANNELS, CONV_SIZE, BLOCK_TAPS)
+        v_window = load_window(sequence, at, v_channels, is_value, CHANNELS, CONV_SIZE, BLOCK_TAPS)
+        if out is not None:
+            z = tl.load(qkvz + token * token_stride + CHANNELS + in_token, is_value, other=0.0)
+        b = tl.load(ba + token * ba_stride + head).to(tl.float32)
+        a = tl.load(ba + token * ba_stride + HEADS + head).to(tl.float32)
+        decay = tl.exp(log_decay(a, rate, bias))
 
-    # Several programs read a key head's history, so it is the last of them that may replace it.
-    if arrives_last(arrivals + target * KEY_HEADS + key_head, HEADS // KEY_HEADS):
-        store_window(q_window, histories, target, q_channels, is_key, CHANNELS, CONV_SIZE)
-        store_window(k_window, histories, target, k_channels, is_key, CHANNELS, CONV_SIZE)
-    store_window(v_window, histories, target, v_channels, is_value, CHANNELS, CONV_SIZE)
+        q = unit_length(_convolve(q_window, q_taps)) * KEY_SIZE**-0.5
+        k = unit_length(_convolve(k_window, k_taps))
+        v = _convolve(v_window, v_taps)
 
-    predicted, recalled = tl.sum(state * k[:, None], 0), tl.sum(state * q[:, None], 0)
-    write = tl.sigmoid(b) * (v - decay * predicted)
-    tl.store(states + target * slot_size + in_slot, state * decay + k[:, None] * write, in_state)
-    normed = gated_norm(decay * recalled + tl.sum(q * k, 0) * write, z, gains, eps, VALUE_SIZE)
-    tl.store(out + token * (HEADS * VALUE_SIZE) + in_token, normed, is_value)
+        if KEEPS_STATE and at == length - 1:
+            # Several programs read a key head's history, so only the last of them may replace it.
+            if arrives_last(arrivals + target * KEY_HEADS + key_head, HEADS // KEY_HEADS):
+                store_window(q_window, histories, target, q_channels, is_key, CHANNELS, CONV_SIZE)
+                store_window(k_window, histories, target, k_channels, is_key, CHANNELS, CONV_SIZE)
+            store_window(v_window, histories, target, v_channels, is_value, CHANNELS, CONV_SIZE)
+
+        predicted, recalled = tl.sum(state * k[:, None], 0), tl.sum(state * q[:, None], 0)
+        write = tl.sigmoid(b) * (v - decay * predicted)
+        state = state * decay + k[:, None] * write
+        if KEEPS_STATE and at == length - 1:
+            tl.store(states + target * slot_size + in_slot, state, in_state)
+        if out is not None:
+            read = decay * recalled + tl.sum(q * k, 0) * write
+            normed = gated_norm(read, z, gains, eps, VALUE_SIZE)
+            tl.store(out + token * (HEADS * VALUE_SIZE) + in_token, normed, is_value)
 
 
 @triton.jit

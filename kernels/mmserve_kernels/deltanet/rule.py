@@ -19,18 +19,20 @@ from mmserve_kernels.deltanet.scan import launch_scan
 from mmserve_kernels.deltanet.shapes import (
     CONV_SHAPE,
     FINISH_SHAPE,
-    decode_warps,
     scan_shapes,
     solve_shape,
 )
 from mmserve_kernels.deltanet.solve import launch_solve
-from mmserve_kernels.deltanet.twin import gated_delta_rule_torch
+from mmserve_kernels.deltanet.twin import absorb_torch, gated_delta_rule_torch
 from mmserve_kernels.device import device_limits
 from mmserve_kernels.fallback import kernel_or_twin, launch_first
 
 __all__ = [
     "DeltaWeights",
     "States",
+    "absorb",
+    "absorb_torch",
+    "absorb_triton",
     "gated_delta_rule",
     "gated_delta_rule_torch",
     "gated_delta_rule_triton",
@@ -66,7 +68,23 @@ def gated_delta_rule_triton(
         launch_first("DeltaNet's scan", shapes, scan, device)
         launch_finish(qkvz, weights, states, batch, out, FINISH_SHAPE)
     if batch.decodes.shape[0]:
-        launch_decode(qkvz, ba, weights, states, batch, out, decode_warps(sizes))
+        launch_decode(qkvz, ba, weights, states, batch, out)
+
+
+def absorb(
+    qkv: Tensor, ba: Tensor, weights: DeltaWeights, states: States, batch: StateBatch
+) -> None:
+    """Write the slots that a batch with drafts left alone, once its lengths are cut to what holds.
+
+    Working through the tokens again takes far less memory than a state for each of them would.
+    """
+    kernel_or_twin(absorb_triton, absorb_torch, qkv)(qkv, ba, weights, states, batch)
+
+
+def absorb_triton(
+    qkv: Tensor, ba: Tensor, weights: DeltaWeights, states: States, batch: StateBatch
+) -> None:
+    launch_decode(qkv, ba, weights, states, batch, None)
 
 
 def scratch_bytes(

@@ -50,9 +50,10 @@ def grid(tasks: int, shape: Shape | SolveShape | ScanShape, device: torch.device
     return (min(tasks, device_limits(device).multiprocessors * shape.programs_per_multiprocessor),)
 
 
-def decode_warps(sizes: Sizes) -> int:
+def decode_warps(sizes: Sizes, has_drafts: bool) -> int:
     """A head's state stays in registers. On an H100, 128 to a thread is 15% faster than 64."""
-    return min(max(padded(sizes.key_size) * padded(sizes.value_size) // (128 * 32), 1), 16)
+    each = 64 if has_drafts else 128  # a loop over tokens would spill
+    return min(max(padded(sizes.key_size) * padded(sizes.value_size) // (each * 32), 1), 16)
 
 
 def solve_shape(sizes: Sizes, dtype: torch.dtype) -> SolveShape:

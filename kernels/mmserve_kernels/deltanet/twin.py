@@ -1,5 +1,7 @@
 """Gated DeltaNet in PyTorch: a block of tokens at a time, in fp32."""
 
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,22 +15,39 @@ _DECODES_AT_ONCE = 8  # their states are copied, at 2 MiB each in Qwen3.5-9B
 def gated_delta_rule_torch(
     qkvz: Tensor, ba: Tensor, weights: DeltaWeights, states: States, batch: StateBatch, out: Tensor
 ) -> None:
-    decodes, runs, blocks = batch.counts.tolist()
-    for start in range(0, decodes, _DECODES_AT_ONCE):
-        tokens, sources, targets, _ = batch.decodes[start:decodes][:_DECODES_AT_ONCE].long().T
+    _, runs, blocks = batch.counts.tolist()
+    for tokens, sources, targets in _decodes(batch):
         current = _read(states, sources)
-        out[tokens] = _advance(qkvz[tokens, None], ba[tokens, None], weights, current)[:, 0]
-        _write(states, targets, current)
+        out[tokens] = _gate(qkvz[tokens], ba[tokens], weights, current)
+        if not batch.has_drafts:
+            _write(states, targets, current)
 
     entries = batch.blocks[:blocks].tolist()
     for first_block, block_count, source, target in batch.runs[:runs].tolist():
         current = _read(states, torch.tensor([source], device=qkvz.device))
         for first_token, length, snapshot, _ in entries[first_block : first_block + block_count]:
             rows = slice(first_token, first_token + length)
-            out[rows] = _advance(qkvz[None, rows], ba[None, rows], weights, current)[0]
+            out[rows] = _gate(qkvz[None, rows], ba[None, rows], weights, current)[0]
             if snapshot != NO_STATE:
                 _write(states, [snapshot], current)
         _write(states, [target], current)
+
+
+def absorb_torch(
+    qkv: Tensor, ba: Tensor, weights: DeltaWeights, states: States, batch: StateBatch
+) -> None:
+    for tokens, sources, targets in _decodes(batch):
+        current = _read(states, sources)
+        _advance(qkv[tokens], ba[tokens], weights, current)
+        _write(states, targets, current)
+
+
+def _decodes(batch: StateBatch) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """A few of one length at a time: their [sequences, length] tokens, sources and targets."""
+    live = batch.decodes[: int(batch.counts[0])].long()
+    for length in live[:, 3].unique().tolist():
+        for some in live[live[:, 3] == length].split(_DECODES_AT_ONCE):
+            yield some[:, :1] + torch.arange(length, device=live.device), some[:, 1], some[:, 2]
 
 
 def _read(states: States, slots: Tensor) -> States:
@@ -42,10 +61,16 @@ def _write(states: States, slots: Tensor | list[int], current: States) -> None:
     states.conv[slots], states.recurrent[slots] = current
 
 
-def _advance(qkvz: Tensor, ba: Tensor, weights: DeltaWeights, current: States) -> Tensor:
+def _gate(qkvz: Tensor, ba: Tensor, weights: DeltaWeights, current: States) -> Tensor:
     """The outputs for [sequences, tokens, width] inputs. `current` is updated in place."""
+    qkv, z = qkvz.tensor_split([Sizes.of(current).channels], -1)
+    read = _advance(qkv, ba, weights, current).transpose(1, 2)
+    normed = F.rms_norm(read, read.shape[-1:], weights.gain.float(), weights.eps)
+    return (normed.flatten(2) * F.silu(z.float())).to(qkvz.dtype)
+
+
+def _advance(qkv: Tensor, ba: Tensor, weights: DeltaWeights, current: States) -> Tensor:
     sizes = Sizes.of(current)
-    qkv, z = qkvz.tensor_split([sizes.channels], -1)
     mixed = _convolve(qkv, weights.conv, current.conv)
     qk, v = mixed.tensor_split([2 * sizes.key_heads * sizes.key_size], -1)
 
@@ -55,10 +80,7 @@ def _advance(qkvz: Tensor, ba: Tensor, weights: DeltaWeights, current: States) -
     v = v.unflatten(-1, (-1, sizes.value_size)).transpose(1, 2)
     b, a = ba.float().chunk(2, -1)
     log_decay = -weights.a_log.exp() * F.softplus(a + weights.dt_bias)
-
-    read = _delta_rule(q * sizes.key_size**-0.5, k, v, b.sigmoid().mT, log_decay.mT, current)
-    normed = F.rms_norm(read.transpose(1, 2), [sizes.value_size], weights.gain.float(), weights.eps)
-    return (normed.flatten(2) * F.silu(z.float())).to(qkvz.dtype)
+    return _delta_rule(q * sizes.key_size**-0.5, k, v, b.sigmoid().mT, log_decay.mT, current)
 
 
 def _convolve(x: Tensor, weight: Tensor, history: Tensor) -> Tensor:

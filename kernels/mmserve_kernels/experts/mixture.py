@@ -1,4 +1,8 @@
-"""The feed-forward of a mixture of experts: two products, and each token's weighted sum."""
+"""The feed-forward of a mixture of experts: two products, and each token's weighted sum.
+
+Routing sorts each token's choices into tiles of one expert, with room for the worst case, so no
+shape depends on the data. A token's experts are added in a fixed order.
+"""
 
 from functools import cache
 
@@ -7,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mmserve_kernels.activation import Activation
+from mmserve_kernels.chain import chained, link
 from mmserve_kernels.experts.product import multiply
 from mmserve_kernels.experts.routing import MAX_FUSED_ASSIGNMENTS, Routing
 from mmserve_kernels.experts.shapes import TILE_ROWS, tile_count, tile_rows
@@ -56,7 +61,9 @@ def combine(
     out = answers.new_empty(tokens, hidden)
     strides = (0 if rows is None else rows.stride(0) for rows in (shared, shared_gate))
     operands = answers, routing.ids, routing.weights, shared, shared_gate, *strides, out
-    _combine_kernel[tokens, -(-hidden // _BLOCK)](*operands, active, hidden, _BLOCK, num_warps=2)
+    _combine_kernel[tokens, -(-hidden // _BLOCK)](
+        *operands, active, hidden, _BLOCK, num_warps=2, **chained(out.device)
+    )
     return out
 
 
@@ -92,7 +99,9 @@ def _combine_kernel(
     ACTIVE: tl.constexpr,
     HIDDEN: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    link(CHAINED)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     in_row = columns < HIDDEN

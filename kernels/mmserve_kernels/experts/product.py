@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mmserve_kernels.activation import Activation
+from mmserve_kernels.chain import chained, link
 from mmserve_kernels.device import device_limits
 from mmserve_kernels.experts.accumulate import accumulate_groups, accumulate_int4, accumulate_plain
 from mmserve_kernels.experts.routing import Routing
@@ -87,6 +88,7 @@ def launch_product(
         STAGES=shape.stages,
         num_warps=shape.warps,
         num_stages=shape.stages,
+        **chained(x.device),
     )
 
 
@@ -111,7 +113,9 @@ def _product_kernel(
     BLOCK_OUTPUTS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
     STAGES: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    link(CHAINED)
     index, first_row = tl.program_id(2), tl.program_id(1) * BLOCK_ROWS
     places = first_row + tl.arange(0, BLOCK_ROWS)
     size, expert = tl.load(tiles + 2 * index), tl.load(tiles + 2 * index + 1).to(tl.int64)

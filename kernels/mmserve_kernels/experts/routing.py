@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mmserve_kernels.arrivals import arrival_counts, arrives_last
+from mmserve_kernels.chain import chained, link
 from mmserve_kernels.device import block_size
 from mmserve_kernels.experts.shapes import tile_count, tile_rows
 from mmserve_kernels.experts.sorting import (
@@ -106,6 +107,7 @@ def route_triton(
         ACTIVE=active,
         RENORMALISES=renormalises,
         num_warps=1,
+        **chained(logits.device),
         **sizes,
     )
     if counts is not None and arrivals is None:
@@ -135,7 +137,9 @@ def _route_kernel(
     RENORMALISES: tl.constexpr,
     EXPERTS: tl.constexpr,
     BLOCK_EXPERTS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    link(CHAINED)
     token, experts = tl.program_id(0), tl.arange(0, BLOCK_EXPERTS)
     exists = experts < EXPERTS
     row = tl.load(logits + token.to(tl.int64) * logit_stride + experts, exists, float("-inf"))

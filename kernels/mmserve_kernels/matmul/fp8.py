@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mmserve_kernels.chain import link
 from mmserve_kernels.device import device_limits
 from mmserve_kernels.fallback import kernel_or_twin, launch_first
 from mmserve_kernels.matmul.fp8_rows import Fp8Rows
@@ -78,7 +79,9 @@ def _fp8_kernel(
     BLOCK_INPUTS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    link(CHAINED)
     rows = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     columns = tl.program_id(1) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
     has_row, has_column = rows < row_count, columns < outputs

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mmserve_kernels.chain import link
 from mmserve_kernels.device import device_limits
 from mmserve_kernels.fallback import kernel_or_twin, launch_first
 from mmserve_kernels.matmul.fp8_rows import FP8, Fp8Rows
@@ -141,7 +142,9 @@ def _fp8_block_kernel(
     MAX_SPLITS: tl.constexpr,
     STAGES: tl.constexpr,
     SPAN: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    link(CHAINED)
     rows = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)
     columns = tl.program_id(1) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
     has_row, has_column = rows < row_count, columns < outputs

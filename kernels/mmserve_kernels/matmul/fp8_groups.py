@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mmserve_kernels.chain import chained, link
 from mmserve_kernels.device import block_size
 from mmserve_kernels.fallback import kernel_or_twin
 from mmserve_kernels.matmul.fp8_rows import FP8, quantize_rows_torch, scale_to_fp8
@@ -40,7 +41,9 @@ def quantize_groups_triton(x: Tensor, group: int, out: Groups | None = None) -> 
     rows, width = x.shape
     block = max(min(block_size(width), _BLOCK), group)
     operands = x, x.stride(0), values, scales, *scales.stride()
-    _quantize_groups_kernel[rows, -(-width // block)](*operands, width, group, block)
+    _quantize_groups_kernel[rows, -(-width // block)](
+        *operands, width, group, block, **chained(x.device)
+    )
     return values, scales
 
 
@@ -79,7 +82,9 @@ def _quantize_groups_kernel(
     WIDTH: tl.constexpr,
     GROUP: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    link(CHAINED)
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     piece = tl.load(x + row * x_stride + columns, columns < WIDTH)

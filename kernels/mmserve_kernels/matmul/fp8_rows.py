@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mmserve_kernels.chain import chained, link
 from mmserve_kernels.device import block_size
 from mmserve_kernels.fallback import kernel_or_twin
 
@@ -52,7 +53,15 @@ def quantize_rows_triton(x: Tensor, limit: float = math.inf) -> Fp8Rows:
     width = x.shape[1]
     out, block = Fp8Rows.empty(x, width), block_size(width)
     _quantize_rows_kernel[(len(x),)](
-        x, x.stride(0), out.values, out.scales, limit, width, block, num_warps=row_warps(block)
+        x,
+        x.stride(0),
+        out.values,
+        out.scales,
+        limit,
+        width,
+        block,
+        num_warps=row_warps(block),
+        **chained(x.device),
     )
     return out
 
@@ -114,7 +123,9 @@ def _quantize_rows_kernel(
     limit: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    link(CHAINED)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, BLOCK)
     row = tl.load(x + token * x_stride + columns, columns < WIDTH)

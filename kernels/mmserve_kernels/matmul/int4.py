@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mmserve_kernels.chain import link
 from mmserve_kernels.device import device_limits
 from mmserve_kernels.fallback import kernel_or_twin, launch_first
 from mmserve_kernels.matmul.int4_layout import Int4Weight, unpack_torch
@@ -103,7 +104,9 @@ def _int4_kernel(
     BLOCK_INPUTS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
     MAX_SPLITS: tl.constexpr,
+    CHAINED: tl.constexpr,
 ) -> None:
+    link(CHAINED)
     rows = tl.program_id(0) * BLOCK_ROWS + tl.arange(0, BLOCK_ROWS)[:, None]
     columns = tl.program_id(1) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
     columns = tl.minimum(columns, outputs - 1)

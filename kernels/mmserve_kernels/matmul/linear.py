@@ -1,11 +1,15 @@
 """Matrix products with a layer's weights, by the fastest route that each device has."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from mmserve_kernels.fallback import launch_first
+from mmserve_kernels.matmul.shapes import MatmulShape
+from mmserve_kernels.matmul.thin import launch_thin, thin_shape
 
 _FEW_ROWS = range(2, 33)
 
@@ -39,9 +43,24 @@ def linear(x: Tensor, weight: Tensor | Narrowed, bias: Tensor | None = None) -> 
     """x @ weight.T + bias, for [rows, inputs] and [outputs, inputs]."""
     if isinstance(weight, Narrowed):
         product = torch.ops.quantized.linear_dynamic_fp16(x, weight.packed).mul_(weight.scale)
+    elif shape := thin_shape(x, weight):
+        return _thin_linear(x, weight, bias, shape)
     elif x.is_cuda or len(x) not in _FEW_ROWS:
         return functional.linear(x, weight, bias)
     else:
         # With the weights on the left, MKL measured 1.2 to 2.7 times as fast on so few rows.
         product = (weight @ x.T).T.contiguous()
     return product if bias is None else product.add_(bias)
+
+
+def _thin_linear(x: Tensor, weight: Tensor, bias: Tensor | None, shape: MatmulShape) -> Tensor:
+    out = x.new_empty(len(x), len(weight))
+
+    def launch(shape: MatmulShape | None) -> Any:
+        if shape:
+            return launch_thin(x, weight, bias, out, shape)
+        out.copy_(functional.linear(x, weight, bias))
+        return None
+
+    launch_first("the product of few rows", (shape, None), launch, x.device)
+    return out

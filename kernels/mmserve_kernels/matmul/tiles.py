@@ -1,4 +1,4 @@
-"""What the int4 and FP8 products share: how they are cut into tiles, and how a tile is stored.
+"""What the products share: how they are cut into tiles, and how a tile is stored.
 
 A tile is computed transposed, as [outputs, rows]. The tensor cores want at least 64 on the left
 and take as few as 8 on the right, and only the left operand may come from registers.
@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mmserve_kernels.arrivals import arrival_counts, arrives_last
+from mmserve_kernels.chain import chained
 from mmserve_kernels.device import device_limits
 from mmserve_kernels.matmul.shapes import BLOCK_INPUTS, MatmulShape
 
@@ -53,6 +54,7 @@ def launch_tiles(
         MAX_SPLITS=shape.max_splits,
         num_warps=shape.warps,
         num_stages=shape.stages,
+        **chained(device),
         **constants,
     )
 

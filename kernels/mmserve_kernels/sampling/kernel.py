@@ -25,7 +25,7 @@ _ROW_WORDS = tl.constexpr(ROW_WORDS)
 _ROW, _OUTPUT_INDEX, _SEED_LOW, _SEED_HIGH, _BIAS_START, _BIAS_COUNT = map(tl.constexpr, range(6))
 _TOP_K, _TOP_P, _MIN_P, _TEMPERATURE = map(tl.constexpr, range(6, 10))
 _REPETITION, _FREQUENCY, _PRESENCE = map(tl.constexpr, range(10, 13))
-_MASK_START = tl.constexpr(13)
+_MASK_START, _DEPTH = map(tl.constexpr, range(13, 15))
 
 # A chunk's summary. Sums and keys are relative to the chunk's own maximum, so none overflows.
 _SUMMARY_WORDS = tl.constexpr(6)
@@ -38,6 +38,7 @@ def sample_triton(
     heap: Tensor,
     history: Tensor,
     has_token: Tensor,
+    drafts: Tensor,
     last_tokens: Tensor,
     out: Tensor,
 ) -> None:
@@ -53,11 +54,13 @@ def sample_triton(
     shared = (logits, logits.stride(0), vocab, rows, history, history.stride(0))
     scratch = (ranks, maxima, summaries)
     # 80 registers fit three programs on a multiprocessor, and compile for sm_90 with no spill.
-    _summarise_chunks[chunks, batch](*shared, *scratch, heap, has_token, num_warps=8, maxnreg=80)
+    _summarise_chunks[chunks, batch](
+        *shared, *scratch, heap, has_token, drafts, num_warps=8, maxnreg=80
+    )
     _choose_tokens[batch,](*shared, *scratch, shortlists, last_tokens, out, num_warps=16)
 
 
-@triton.jit(do_not_specialize=["rows", "heap"])
+@triton.jit(do_not_specialize=["rows", "heap", "drafts"])
 def _summarise_chunks(
     logits: tl.tensor,
     logits_stride: tl.tensor,
@@ -70,6 +73,7 @@ def _summarise_chunks(
     summaries: tl.tensor,
     heap: tl.tensor,
     has_token: tl.tensor,
+    drafts: tl.tensor,
 ) -> None:
     chunk, index = tl.program_id(0), tl.program_id(1).to(tl.int64)
     params = rows + index * _ROW_WORDS
@@ -90,7 +94,10 @@ def _summarise_chunks(
             scores += _dense_bias(params, heap, chunk * _CHUNK, ranks)
         if _has_penalty(params):
             history += tl.load(params + _ROW).to(tl.int64) * history_stride
-            scores = _penalise(params, scores, tl.load(history + tokens, mask=inside, other=0))
+            seen = tl.load(history + tokens, mask=inside, other=0)
+            for back in range(tl.load(params + _DEPTH)):
+                seen += tl.where(tokens == tl.load(drafts + index - back), 2, 0)
+            scores = _penalise(params, scores, seen)
         drawable = tl.load(has_token + tokens, mask=inside, other=0)
         mask_start = tl.load(params + _MASK_START)
         if mask_start > 0:
@@ -138,6 +145,7 @@ def _choose_tokens(
     params = rows + index * _ROW_WORDS
     row = tl.load(params + _ROW).to(tl.int64)
     drawing = tl.load(params + _OUTPUT_INDEX) >= 0
+    is_certain = tl.load(params + _DEPTH) == 0
     chunks = tl.cdiv(vocab, _CHUNK)
     summary = summaries + (index * chunks + tl.arange(0, _MAX_CHUNKS)) * _SUMMARY_WORDS
     inside = tl.arange(0, _MAX_CHUNKS) < chunks
@@ -170,10 +178,10 @@ def _choose_tokens(
                 )
         raw = tl.load(logits + index * logits_stride + token).to(tl.float32)
         logprob = raw - raw_max - tl.log(raw_sum)
-        if _has_penalty(params):
+        if is_certain & _has_penalty(params):
             tl.atomic_add(history + row * history_stride + token, 2, sem="relaxed")
 
-    tl.store(last_tokens + row, token, mask=drawing)
+    tl.store(last_tokens + row, token, mask=drawing & is_certain)
     tl.store(out + 2 * index, tl.where(finite, token, -1))
     tl.store(out + 2 * index + 1, tl.cast(logprob, tl.int32, bitcast=True))
 

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 ROW_WORDS = 16
+ROW_WORD, OUTPUT_INDEX_WORD, DEPTH_WORD = 0, 1, 14
 NO_MASK = 0  # so that a row of zeros has none; a mask never comes first in the heap
 
-_LAYOUT = struct.Struct("<iiQiiiffffffi8x")
+_LAYOUT = struct.Struct("<iiQiiiffffffii4x")
 _GREEDY_BELOW = 1e-6
 _INT32_MAX = 2**31 - 1
 # A factor and its inverse must both be ordinary fp32 numbers.
@@ -30,6 +31,7 @@ class SamplingRow(NamedTuple):
     frequency_penalty: float
     presence_penalty: float
     mask_start: int
+    depth: int
 
     @property
     def has_penalty(self) -> bool:
@@ -48,11 +50,13 @@ def pack_row(
     bias_start: int,
     bias_count: int,
     mask_start: int = NO_MASK,
+    depth: int = 0,
 ) -> bytes:
     """Pack one draw. `sampling` is a request's record, with the names of `SamplingRow`.
 
     `row` indexes the sampler's per-request state. An `output_index` of -1 only checks that the
-    logits are finite: it writes no state, and gives token 0 if they are.
+    logits are finite: it writes no state, and gives token 0 if they are. `depth` counts the drafts
+    that a draw follows. With any it writes no state either, since they may yet be rejected.
     """
     top_k, temperature, penalty = sampling.top_k, sampling.temperature, sampling.repetition_penalty
     return _LAYOUT.pack(
@@ -69,6 +73,7 @@ def pack_row(
         sampling.frequency_penalty,
         sampling.presence_penalty,
         mask_start,
+        depth,
     )
 
 

@@ -22,6 +22,7 @@ def sample(
     heap: Tensor,
     history: Tensor,
     has_token: Tensor,
+    drafts: Tensor,
     last_tokens: Tensor,
     out: Tensor,
 ) -> None:
@@ -34,10 +35,12 @@ def sample(
     history: int32 [R, V], twice the times a token was output, plus one if it is in the prompt.
         It is read and updated only for rows with a penalty.
     has_token: bool [V], False for spare embedding rows, which are never drawn.
+    drafts: int32 [S], the token that each row with a `depth` was fed. Penalties count those of
+        that many rows, up to its own.
     last_tokens: int32 [R], receives the token.
     out: int32 [S, 2], contiguous, receives the token and the fp32 bits of its raw logprob.
 
     Logits that hold a NaN or +inf, or only -inf, give -1 in `out` and 0 in `last_tokens`.
     """
     implementation = kernel_or_twin(sample_triton, sample_torch, logits)
-    implementation(logits, rows, heap, history, has_token, last_tokens, out)
+    implementation(logits, rows, heap, history, has_token, drafts, last_tokens, out)

@@ -17,6 +17,7 @@ def sample_torch(
     heap: Tensor,
     history: Tensor,
     has_token: Tensor,
+    drafts: Tensor,
     last_tokens: Tensor,
     out: Tensor,
 ) -> None:
@@ -24,32 +25,42 @@ def sample_torch(
     out.zero_()
     out_logprobs = out.view(torch.float32)[:, 1]
     spare_ids = (~has_token).nonzero().flatten()
+    counted = []
     for index, params in enumerate(unpack_rows(rows.cpu().numpy().tobytes())):
         raw = logits[index].float()
         token = 0
         if not raw.max().isfinite():
             out[index, 0] = -1
         elif params.output_index >= 0:
-            scores = _scores(raw, params, heap, history, spare_ids)
+            fed = drafts[index + 1 - params.depth : index + 1]
+            scores = _scores(raw, params, heap, history[params.row], fed, spare_ids)
             token = _draw(scores, params) if params.temperature else int(scores.argmax())
             out[index, 0] = token
             out_logprobs[index] = raw.log_softmax(0)[token]
-            if params.has_penalty:
-                history[params.row, token] += 2
-        if params.output_index >= 0:
+            if params.has_penalty and not params.depth:
+                counted.append((params.row, token))
+        if params.output_index >= 0 and not params.depth:
             last_tokens[params.row] = token
+    for row, token in counted:  # only now, since the draws after a draft count it for themselves
+        history[row, token] += 2
 
 
 def _scores(
-    raw: Tensor, params: SamplingRow, heap: Tensor, history: Tensor, spare_ids: Tensor
+    raw: Tensor,
+    params: SamplingRow,
+    heap: Tensor,
+    history: Tensor,
+    drafts: Tensor,
+    spare_ids: Tensor,
 ) -> Tensor:
     scores = raw.clone()
     if params.bias_count:
         pairs = heap[params.bias_start : params.bias_start + 2 * params.bias_count]
         scores[pairs[0::2]] += pairs[1::2].view(torch.float32)
     if params.has_penalty:
-        seen = history[params.row].nonzero().flatten()
-        times_output = history[params.row, seen] >> 1
+        history = history.index_add(0, drafts, torch.full_like(drafts, 2))
+        seen = history.nonzero().flatten()
+        times_output = history[seen] >> 1
         repetition = params.repetition_penalty or 1.0
         penalised = scores[seen]
         penalised = torch.where(penalised > 0, penalised / repetition, penalised * repetition)

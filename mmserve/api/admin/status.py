@@ -122,8 +122,10 @@ def _replica_info(manager: WorkerManager, replica: Replica) -> dict[str, Any]:
     return {
         "engine_pids": replica.worker.pids if replica.worker else [],
         "standby_pids": standby.pids if standby and standby.is_warm else [],
+        "spare_pids": manager.spare.pids if manager.spare else [],
         "keeper_pids": manager.keeper.pids if manager.keeper else [],
         "engine_restarts": manager.restarts,
+        "takeovers": [takeover._asdict() for takeover in manager.takeovers],
         "running_requests": load.running,
         "waiting_requests": load.waiting,
         "kv_pages_in_use": load.pages_in_use,

@@ -7,7 +7,9 @@ from mmserve.text.conversation import Chat, Turn
 
 class Ending(Schema):
     add_generation_prompt: bool | None = None
+    """The answer opens a new turn, which is the default."""
     continue_final_message: bool = False
+    """The answer continues the last message."""
 
     def ended(self, turns: list[Turn]) -> Chat:
         continues, opens = self.continue_final_message, self.add_generation_prompt

@@ -9,8 +9,10 @@ from mmserve.service import Service
 
 class Naming(Schema):
     model: str | None = None
+    """The served model or an adapter. On a server without adapters, any name will do."""
     lora_path: str | None = None
     rid: RequestName | None = None
+    """The reply's id, which no other live request of the same API key may have."""
 
     @property
     def adapter_field(self) -> str:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 from mmserve.api.fields.constraints import FormatFields
 from mmserve.api.fields.media import refuse_loose_media
 from mmserve.api.fields.naming import Naming
+from mmserve.api.fields.prediction import Prediction, predicted_text
 from mmserve.api.fields.schema import (
     CacheSalt,
     Count,
@@ -32,8 +33,13 @@ class CoreOptions(SamplingFields):
 
     cache_salt: CacheSalt | None = None
     min_tokens: Count = 0
+    """No stop token or stop string ends a shorter answer."""
     seed: Seed | None = None
+    """Fixes the random draws. -1 asks for a random one."""
     mm_processor_kwargs: ProcessorOptions = ProcessorOptions()
+    prediction: Prediction | str = ""
+    """Text that the answer is expected to repeat, no longer than the context. It changes only the
+    speed."""
 
     def raw_request(self, labels: Iterable[int] = (), **particular: Any) -> RawRequest:
         return RawRequest(
@@ -43,6 +49,7 @@ class CoreOptions(SamplingFields):
             seed=None if self.seed == -1 else self.seed,
             processing=self.mm_processor_kwargs.processing(),
             cache_salt=self.salt(),
+            prediction=predicted_text(self.prediction),
             **particular,
         )
 
@@ -54,6 +61,7 @@ class Options(CoreOptions, Naming, FormatFields):
     extra_key: CacheSalt | None = None
     stream: bool = False
     include_stop_str_in_output: bool = False
+    """Keeps the stop string in the text, as `no_stop_trim` does."""
     no_stop_trim: bool = False
 
     def salt(self) -> str | None:

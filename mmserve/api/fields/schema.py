@@ -83,9 +83,9 @@ def joint_salt(cache_salt: str | None, extra_key: str | None) -> str | None:
 
 
 class Schema(BaseModel):
-    """No coercion, no NaN, and null means the default."""
+    """No coercion, no NaN, and null means the default. A field's docstring is shown in /docs."""
 
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
     @classmethod
     def __pydantic_init_subclass__(cls, **_: Any) -> None:
@@ -132,21 +132,41 @@ class SamplingFields(Schema):
     """The fields that have one name and one meaning on every endpoint."""
 
     n: Annotated[int, Field(ge=1), BeforeValidator(_whole)] = 1
+    """Answers for each prompt."""
     temperature: Annotated[float, Field(ge=0)] = 1.0
+    """0 is greedy."""
     top_k: Annotated[int, Field(ge=-1), BeforeValidator(_whole)] = -1
+    """Keeps this many tokens, and any that tie with the last. -1 and 0 keep all."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Keeps this share of the probability that `top_k` has left."""
     min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """Drops tokens less likely than this share of the best one."""
     repetition_penalty: Annotated[float, Field(gt=0)] = 1.0
+    """Scales down the tokens of the prompt's text and of the answer."""
     frequency_penalty: Penalty = 0.0
+    """Subtracted for each time that a token is in the answer."""
     presence_penalty: Penalty = 0.0
+    """Subtracted once for a token that is in the answer."""
     no_repeat_ngram_size: Annotated[Count, Field(le=MAX_NGRAM_SIZE)] = 0
+    """No run of so many tokens comes twice in the prompt and the answer, unless a grammar leaves no
+    choice."""
     repetition_detection: RepetitionDetection = RepetitionDetection()
+    """Ends the answer once a pattern of tokens has come `min_count` times in a row."""
     logit_bias: Biases = {}
+    """Added to the logits, by token id."""
     allowed_token_ids: AllowedTokens | None = None
+    """Only these are drawn. Unless a stop token is among them, or a grammar ends it, the answer
+    runs to its limit."""
     stop: str | ListOf[str] = []
+    """The first of these to be completed ends the answer. A stream holds back text that might begin
+    one."""
     stop_token_ids: Annotated[ListOf[int], Field(max_length=MAX_STOP_TOKENS // 2)] = []
+    """Tokens that end the answer."""
     ignore_eos: bool = False
+    """The model's own end tokens do not end the answer."""
     skip_special_tokens: bool | None = None
+    """By default the text has content tokens, such as a box's corner, but no markers. True leaves
+    out both, and false shows both."""
 
     def sampling(self, min_tokens: int, labels: Iterable[int] = ()) -> Sampling:
         shared = SamplingFields.model_fields.keys() & Sampling.__struct_fields__

@@ -41,6 +41,7 @@ class ThinkingOptions(Schema):
     chat_template_kwargs: Annotated[
         dict[str, Variable], few_keys(64), AfterValidator(_switches_are_bools)
     ] = Field({})
+    """Variables for the template, other than lists and objects."""
     enable_thinking: bool | None = None
     think: bool | Effort | None = None
     thinking: Thinking | None = None

@@ -104,5 +104,6 @@ class ToolSet:
         written = (known or hermes.FORMAT).names[0]
         calls = kinds.ToolCalls(functions, self._several, self._is_optional, schema, written)
         name = f"tools or {field}" if field else "tools"
-        place: CallPlace = "after text" if schema is None else "instead of text"
+        is_free = self._is_optional and schema is None
+        place: CallPlace = "after text" if is_free else "instead of text"
         return Constraint(name, Grammar("tool_calls", msgspec.json.encode(calls))), place

@@ -19,6 +19,7 @@ _SMALL_BYTES = 1 << 14  # quick to parse, whatever they hold
 _INLINE_BYTES = 8 << 20
 _INLINE_VALUES = 2000
 _DIGIT_RUN = 512
+_SPARSE_MARKS = 32
 _PIECE_WEIGHT = 2 << 20  # a piece may take as long as so many bytes of base64
 _VALUE_BYTES = 100  # a small value, once parsed and validated
 
@@ -105,8 +106,16 @@ def _check_size(size: int, values: int, settings: Settings) -> None:
 
 
 def _count_values(part: bytes) -> int:
-    """Never too few. `in` skips through base64 far faster than `count` does."""
-    return sum(part.count(mark) for mark in b",[{" if mark in part)
+    """Never too few. `find` skips through base64 far faster than `count` does."""
+    return sum(_count(part, mark) for mark in b",[{")
+
+
+def _count(part: bytes, mark: int) -> int:
+    at = 0
+    for found in range(_SPARSE_MARKS):
+        if not (at := part.find(mark, at) + 1):
+            return found
+    return _SPARSE_MARKS + part.count(mark, at)
 
 
 def _is_quick(parts: deque[bytes], size: int, values: int) -> bool:

@@ -25,10 +25,12 @@ _UNSUPPORTED = (
 class ChatRequest(Conversation, ChoiceOptions):
     messages: Messages
     max_completion_tokens: Count | None = None
+    """Overrides `max_tokens`. By default, or if it equals the context's length, all that fit."""
     max_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: TopLogprobCount = 0
     include_reasoning: bool = True
+    """False leaves the thought out of the reply."""
     separate_reasoning: bool = True
 
 

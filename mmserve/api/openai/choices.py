@@ -105,7 +105,9 @@ def _usage(generations: list[Generation], choices: int = 1) -> dict[str, Any]:
         "completion_tokens": completion,
         "total_tokens": prompt + completion,
         "completion_tokens_details": {
-            "reasoning_tokens": sum(generation.reasoning_tokens for generation in generations)
+            "reasoning_tokens": sum(generation.reasoning_tokens for generation in generations),
+            "accepted_prediction_tokens": sum(each.prediction.accepted for each in generations),
+            "rejected_prediction_tokens": sum(each.prediction.rejected for each in generations),
         },
         "prompt_tokens_details": {
             "cached_tokens": sum(first.cached_tokens for first in firsts),

@@ -36,10 +36,15 @@ Row = tuple[str, float | None, dict[str, float] | None, int]
 class CompletionRequest(ChoiceOptions):
     prompt: str | ListOf[str] | ListOf[int] | ListOf[ListOf[int]]
     max_tokens: Count | None = None
+    """16 by default. With 0, the prompt is only scored."""
     echo: bool = False
+    """Puts the prompt before the text, and its tokens before the logprobs."""
     logprobs: TopLogprobCount | None = None
+    """The number of alternatives. Part of a character is named by `bytes:` and its escaped
+    bytes."""
     best_of: Count | None = None
     add_special_tokens: bool = True
+    """False keeps the tokenizer from adding its BOS."""
 
 
 @dataclass

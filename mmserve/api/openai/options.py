@@ -19,7 +19,10 @@ class ScoringOptions(Schema):
     """vLLM's, which the Python API shares."""
 
     prompt_logprobs: TopLogprobCount | None = None
+    """The number of alternatives for each prompt token. It cannot be streamed, and a `rank` beyond
+    them is null."""
     logprob_token_ids: Labels = Field([])
+    """With `logprobs`, the alternatives are the drawn token and then these, however unlikely."""
 
     def scoring(self, top_logprobs: int, wants_scores: bool = False) -> dict[str, Any]:
         """A raw request's fields. The engine has one count of alternatives for all."""
@@ -34,7 +37,9 @@ class ChoiceOptions(Options, ScoringOptions):
     response_format: ResponseFormat = ResponseFormat(type="text")
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
+    """Adds `token_ids` and `prompt_token_ids`. An image's positions hold its marker's id."""
     return_tokens_as_token_ids: bool = False
+    """Logprobs name each token as `token_id:ID`."""
 
     def all_formats(self) -> list[Option]:
         return self.formats(self.response_format.option("response_format"))

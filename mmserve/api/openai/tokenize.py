@@ -33,7 +33,13 @@ class TokenizeRequest(Conversation):
     add_special_tokens: bool = True
     mm_processor_kwargs: ProcessorOptions = ProcessorOptions()
     return_token_strs: bool = False
+    """Adds each token's spelling."""
     return_image_regions: bool = False
+    """Adds `images`, with each one's `width`, `height`, `tokens`, `views` and `resized`. A view is
+    one scale's list of tiles, each as `[left, top, right, bottom]` in the upright image's pixels.
+    What no tile covers was cropped. `resized` has each view's width and height, in which
+    Qwen2.5-VL's boxes are measured. It also adds `videos`, with each one's `tokens`, `resized` and
+    the numbers of its chosen `frames`."""
 
 
 class DetokenizeRequest(Schema):

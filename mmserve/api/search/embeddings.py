@@ -33,8 +33,11 @@ class EmbeddingRequest(SearchOptions, Ending):
     messages: Annotated[ListOf[EmbeddedMessage], Field(min_length=1), FEW_PARTS] | None = None
     add_special_tokens: bool = True
     dimensions: Positive | None = None
+    """Keeps this many leading numbers, before normalising."""
     normalize: bool = Field(True, validation_alias=AliasChoices("normalize", "use_activation"))
+    """False returns the last token's hidden state as it is. By default, a vector has length 1."""
     encoding_format: Literal["float", "base64"] = "float"
+    """base64 is of little-endian float32."""
     embed_dtype: Literal["float32"] = "float32"
     endianness: Literal["native", "little"] = "little"
 

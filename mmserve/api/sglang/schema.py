@@ -42,10 +42,12 @@ class SamplingParams(SamplingFields, GrammarFields):
     model_config = ConfigDict(extra="forbid")
 
     max_new_tokens: Count | None = None
+    """128 by default."""
     min_new_tokens: Count = 0
     sampling_seed: Seed | None = None
     no_stop_trim: bool = False
     use_remaining_context: bool = False
+    """Without `max_new_tokens`, the answer may have all the tokens that fit."""
     choice: ListOf[str] | None = None
     structural_tag: str | dict[str, Any] | None = None
     beam_width: Literal[1] = 1
@@ -78,21 +80,34 @@ Videos = VideoUrl | ListOf[VideoUrl | ListOf[VideoUrl] | None] | None
 class GenerateRequest(Schema):
     text: str | ListOf[str] | None = None
     input_ids: ListOf[int] | ListOf[ListOf[int]] | None = None
+    """With one marker for each image, not yet expanded. SmolVLM2 has no token for `<video>`, so
+    write the id after the tokenizer's last, 49280 for the 256M model. The words around its frames
+    are then tokenised apart from these ids, so a token at either end may differ from a text
+    prompt's."""
     image_data: Images = None
+    """In a batch, one image is shared by all prompts, and a list has an entry for each prompt: an
+    image, a list of images, or null."""
     video_data: Videos = None
     mm_processor_kwargs: ProcessorOptions | ListOf[ProcessorOptions | None] | None = None
     sampling_params: SamplingParams | ListOf[SamplingParams] = SamplingParams()
+    """In a batch, all prompts must have the same `n`."""
     stream: bool = False
     rid: RequestName | ListOf[RequestName] | None = None
+    """In a batch, one name gives `RID_0`, `RID_1` and so on."""
     lora_path: str | ListOf[str | None] | None = None
     cache_salt: CacheSalt | ListOf[CacheSalt | None] | None = None
     extra_key: CacheSalt | ListOf[CacheSalt | None] | None = None
     return_prompt_token_ids: bool = False
+    """Adds `prompt_token_ids` to a finished answer."""
     return_logprob: bool | ListOf[bool] = False
     logprob_start_len: Position | ListOf[Position] = -1
+    """The position, after images are expanded, from which the prompt's logprobs are returned."""
     top_logprobs_num: TopLogprobCount | ListOf[TopLogprobCount] = 0
+    """With `return_logprob`, the number of alternatives at each position."""
     token_ids_logprob: Labels | ListOf[Labels | None] | None = None
+    """With `return_logprob`, adds the logprobs of these tokens at each position, in this order."""
     return_text_in_logprobs: bool = False
+    """Adds each token's text to its logprob."""
 
 
 def read_request(data: dict[str, Any], settings: Settings) -> GenerateRequest:

@@ -1,7 +1,6 @@
 """Counts and cuts out a document's pages. It is a process, because pdfium can crash or hang."""
 
 import os
-import resource
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,10 +9,11 @@ from typing import Protocol
 from msgspec import Struct
 
 from mmserve.ipc.channel import Channel
+from mmserve.ipc.memory_limit import limit_memory
 from mmserve_vision.formats import HEAD_BYTES, BadImage, recognise
 from mmserve_vision.tiff_pages import TiffPages
 
-_MOST_BYTES = 4 << 30  # a few bytes of a file can ask for any amount
+_MOST_BYTES = 4 << 30
 
 
 class Ask(Struct, array_like=True):
@@ -36,8 +36,7 @@ class _Document(Protocol):
 
 def main(sock: socket.socket) -> None:
     os.environ["OPENBLAS_NUM_THREADS"] = "1"  # numpy would reserve memory for each core
-    if resource.getrlimit(resource.RLIMIT_DATA)[0] == resource.RLIM_INFINITY:
-        resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
+    limit_memory(_MOST_BYTES)
     channel, path, files = Channel(sock, Ask), None, ExitStack()
     while True:
         ask, _ = channel.receive()

@@ -1,13 +1,15 @@
 """The cache of image features: which tile slots hold which image, and how far it is encoded."""
 
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from mmserve.engine.cache.index import Index
 from mmserve.request import Image
 from mmserve_vision.layout import Layout, Work
 
 CANARY_SLOT = 0
+_NO_LAYOUT = Layout((0, 0), (), ())  # only the tower needs one
 
 
 @dataclass(slots=True, eq=False)
@@ -44,6 +46,25 @@ class FeatureCache:
         self.awaited_video: Features | None = None
         """Frames may take a minute to decode anew, so only one video waits with room held."""
         self.hits = self.misses = 0
+        self._index: Index | None = None
+
+    def inherit(self, index: Index) -> None:
+        """Starts from the whole images of a verified index, and keeps that up to date."""
+        self._index = index
+        found: dict[bytes, dict[int, int]] = defaultdict(dict)
+        for slot, digest, place in zip(*index.entries(), strict=True):
+            found[digest][place] = slot
+        for digest, slot_at in found.items():
+            if sorted(slot_at) == list(places := _places(len(slot_at))):
+                slots = [slot_at[place] for place in places]
+                features = self._by_digest[digest] = Features(digest, _NO_LAYOUT, slots, ())
+                self._idle[features] = None
+                self._idle_tiles += len(slots)
+            else:
+                for slot in slot_at.values():
+                    index.remove(slot)
+        taken = {slot for features in self._idle for slot in features.slots}
+        self._free = [slot for slot in self._free if slot not in taken]
 
     @property
     def tiles_in_use(self) -> int:
@@ -85,14 +106,17 @@ class FeatureCache:
             self._stop_awaiting(features)
 
     def unstage(self, features: Features) -> None:
-        self._staged_bytes -= features.staged_bytes
-        features.staged_bytes, features.pixels = 0, None
+        """The step with its last stage has ended."""
+        self._drop_pixels(features)
+        if self._index and self._by_digest.get(features.digest) is features:
+            for slot, place in zip(features.slots, _places(len(features.slots)), strict=True):
+                self._index.add(slot, features.digest, author=0, place=place)
 
     def forget(self, digest: bytes) -> None:
         """Makes the next user encode the image again. Present users keep what they hold."""
         features = self._by_digest.get(digest)
         if features and features.complete:
-            del self._by_digest[digest]
+            self._unpublish(features)
             if not features.users:
                 self._discard(features)
 
@@ -135,7 +159,22 @@ class FeatureCache:
     def _discard(self, features: Features) -> None:
         self._wake(features)
         self._stop_awaiting(features)
-        self.unstage(features)
+        self._drop_pixels(features)
         self._free += features.slots
         if self._by_digest.get(features.digest) is features:
-            del self._by_digest[features.digest]
+            self._unpublish(features)
+
+    def _drop_pixels(self, features: Features) -> None:
+        self._staged_bytes -= features.staged_bytes
+        features.staged_bytes, features.pixels = 0, None
+
+    def _unpublish(self, features: Features) -> None:
+        del self._by_digest[features.digest]
+        if self._index:
+            for slot in features.slots:
+                self._index.remove(slot)
+
+
+def _places(tiles: int) -> range:
+    """Numbers an image's tiles in such a way that a part of them is no smaller image's."""
+    return range(tiles, 2 * tiles)

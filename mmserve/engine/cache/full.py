@@ -36,12 +36,18 @@ class FullGroup(PagedGroup):
     def reserve(self, sequence: Sequence, start: int, end: int) -> None:
         """It has its pages already."""
 
+    def stretch(self, sequence: Sequence, end: int) -> int:
+        spare = self.pool.free - len(self._published)  # a page is left for each sequence
+        missing = min(pages_for(end) - len(sequence.pages), spare)
+        sequence.pages.extend(self.pool.allocate() for _ in range(missing))
+        return len(sequence.pages) * PAGE_SIZE
+
     def commit(self, chunk: Chunk) -> int:
         sequence, full_pages = chunk.sequence, chunk.end // PAGE_SIZE
         if sequence.cold:
             return NEVER
         for index in range(self._published[sequence], full_pages):
-            self.pool.publish(sequence.pages[index], sequence.page_key(index))
+            self.pool.publish(sequence.pages[index], sequence.page_key(index), sequence.id, index)
         self._published[sequence] = full_pages
         return (full_pages + 1) * PAGE_SIZE
 

@@ -43,6 +43,10 @@ class CacheGroup(ABC):
         """Takes what a chunk within reach writes. Pages go on the sequence; slots are returned."""
 
     @abstractmethod
+    def stretch(self, sequence: Sequence, end: int) -> int:
+        """Takes what it can spare for drafts up to `end`. Returns how far a decode may now go."""
+
+    @abstractmethod
     def commit(self, chunk: Chunk) -> int:
         """The chunk proved finite. Returns the least end of a chunk that it must hear of next."""
 

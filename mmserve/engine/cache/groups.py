@@ -51,6 +51,12 @@ class CacheGroups:
         works = [group.reserve(sequence, sequence.computed, end) for group in self.all]
         return next(filter(None, works), None)
 
+    def stretch(self, sequence: Sequence, end: int) -> int:
+        """How far towards `end` a decode that was just reserved may go on, with drafts."""
+        for group in self.all:
+            end = min(end, group.stretch(sequence, end))
+        return end
+
     def commit(self, chunk: Chunk) -> None:
         """May be left out for a chunk that ends before its sequence's `commit_at`."""
         chunk.sequence.commit_at = min([group.commit(chunk) for group in self.all])

@@ -4,6 +4,8 @@ from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from itertools import chain
 
+from mmserve.engine.cache.index import Index
+
 PAGE_SIZE = 16
 CANARY_PAGE = 0
 
@@ -26,6 +28,15 @@ class PagePool:
         self._idle: OrderedDict[int, None] = OrderedDict()  # published; least recently used first
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
+        self._index: Index | None = None
+
+    def inherit(self, index: Index) -> None:
+        """Starts from what a verified index holds, and keeps that up to date from now on."""
+        pages, keys, _ = index.entries()
+        self._index, self._idle = index, OrderedDict.fromkeys(pages)
+        self._page_of = dict(zip(keys, pages, strict=True))
+        self._key_of = dict(zip(pages, keys, strict=True))
+        self._blank = [page for page in self._blank if page not in self._key_of]
 
     @property
     def free(self) -> int:
@@ -67,12 +78,25 @@ class PagePool:
             else:
                 self._blank.append(page)
 
-    def publish(self, page: int, key: bytes) -> None:
+    def publish(self, page: int, key: bytes, author: int, place: int) -> None:
+        """`author` is the id of the request that wrote it, as the page of this number."""
         # A copy in use outlasts an idle one, whose eviction would cut off all that follows it.
         if (idle := self._page_of.get(key, CANARY_PAGE)) in self._idle:
             self.unpublish([idle])
         if key not in self._page_of:
             self._page_of[key], self._key_of[page] = page, key
+            if self._index:
+                self._index.add(page, key, author, place)
+
+    def is_settled(self, key: bytes) -> bool:
+        """Whether it is published, and as sure to outlive the worker as it will ever be."""
+        page = self._page_of.get(key)
+        return page is not None and not (self._index and page in self._index.unsealed)
+
+    def evict_first(self, keys: Iterable[bytes]) -> None:
+        for key in keys:
+            if (page := self._page_of.get(key, CANARY_PAGE)) in self._idle:
+                self._idle.move_to_end(page, last=False)
 
     def flush(self) -> None:
         self.unpublish(list(self._key_of))
@@ -84,6 +108,8 @@ class PagePool:
         for page in pages:
             if page in self._key_of:
                 del self._page_of[self._key_of.pop(page)]
+                if self._index:
+                    self._index.remove(page)
             if page in self._idle:
                 del self._idle[page]
                 self._blank.append(page)

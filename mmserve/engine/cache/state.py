@@ -11,6 +11,9 @@ from mmserve.engine.plan import MAX_SNAPSHOTS, NO_STATE, Chunk, StateWork
 from mmserve.engine.sequence import Sequence
 
 SNAPSHOT_INTERVAL = 4096  # bounds what a preempted sequence computes again
+# Answers also leave rolling snapshots, so close together that a failure costs all of them at most
+# about that many tokens. Fewer answers leave fewer, since drafts have to stop at each.
+ROLLING_INTERVALS = 64, 512
 _THOUGHT_TOKENS = 4  # Qwen3.5's prompts end in up to so many, which the next turn's prompt drops
 
 
@@ -22,6 +25,8 @@ class StateGroup(CacheGroup):
         self._in_flight: dict[Sequence, dict[int, bytes]] = {}
         """The snapshots that its outstanding chunks read or write, and their keys."""
         self._coming: set[bytes] = set()  # so that equal prompts in one step take only one
+        self._rolling: dict[Sequence, list[bytes]] = {}
+        """The keys of an answer's latest snapshot, and of those that it has yet to replace."""
 
     def longest_prefix(self, sequence: Sequence, most: int) -> int:
         own = sequence.computed // PAGE_SIZE
@@ -47,7 +52,7 @@ class StateGroup(CacheGroup):
             return work
         if self.reach(sequence) < end:
             return None
-        wanted = _snapshot_positions(sequence, start, end)
+        wanted = _snapshot_positions(sequence, start, end) + self._roll(sequence, start, end)
         source = work.target if work else self._place(sequence, start)
         if work and start in wanted and (key := self._key_to_take(sequence, start)):
             self._hold(sequence, source, key)  # it is left behind, which copies nothing
@@ -60,13 +65,18 @@ class StateGroup(CacheGroup):
                 self._hold(sequence, slot, key)
         return StateWork(source, self._live[sequence].target, tuple(sorted(snapshots)))
 
+    def stretch(self, sequence: Sequence, end: int) -> int:
+        """To the next snapshot, which needs a chunk that is known to start there."""
+        at = sequence.computed
+        return at + min(-at % SNAPSHOT_INTERVAL, (_last_page(sequence) - at) % self._interval)
+
     def commit(self, chunk: Chunk) -> int:
         work, held = chunk.state, self._in_flight[chunk.sequence]
         assert work
         read = () if work.source in (work.target, NO_STATE) else (work.source,)
         for slot in (*read, *(slot for _, slot in work.snapshots)):
             self._coming.discard(key := held.pop(slot))
-            self.pool.publish(slot, key)
+            self.pool.publish(slot, key, chunk.sequence.id, chunk.end // PAGE_SIZE)
             self.pool.release([slot])
         return 0 if held else NEVER
 
@@ -79,6 +89,34 @@ class StateGroup(CacheGroup):
         held = self._in_flight.pop(sequence)
         self._coming.difference_update(held.values())
         self.pool.release(held)
+        self.pool.evict_first(self._rolling.pop(sequence, ()))
+
+    @property
+    def _interval(self) -> int:
+        least, most = ROLLING_INTERVALS
+        return max(least, min(SNAPSHOT_INTERVAL >> (len(self._in_flight) - 1).bit_length(), most))
+
+    def _roll(self, sequence: Sequence, start: int, end: int) -> list[int]:
+        """The position of an answer's next snapshot, if it is in this chunk.
+
+        Each makes the one before it the first to go, so that they push out few of the prompts'.
+        For the same reason only so many answers have one as would fill half the spare slots.
+        """
+        keys = self._rolling.pop(sequence, [])
+        if sequence.cold or len(self._rolling) >= (self.pool.size - len(self._live)) // 2:
+            self.pool.evict_first(keys)
+            return []
+        if len(keys) > 1 and self.pool.is_settled(keys[-1]):
+            self.pool.evict_first(keys[:-1])
+            del keys[:-1]
+        latest = end - 1 - (end - 1 - _last_page(sequence)) % self._interval
+        # If the interval has just shrunk, drafts in flight may have passed the position.
+        is_due = latest >= start and latest > _last_page(sequence) and not sequence.unverified
+        if is_due:
+            keys.append(_key_at(sequence, latest))
+        if keys:
+            self._rolling[sequence] = keys
+        return [latest] * is_due
 
     def _place(self, sequence: Sequence, start: int) -> int:
         """Gives it a live slot, and returns the slot that it reads first."""
@@ -113,6 +151,11 @@ class StateGroup(CacheGroup):
         live = self._live.pop(sequence, None)
         if (slot := live.target if live else self._sources.pop(sequence, NO_STATE)) != NO_STATE:
             self.pool.release([slot])
+
+
+def _last_page(sequence: Sequence) -> int:
+    """Where its prompt's begins."""
+    return (sequence.prompt_length - 1) // PAGE_SIZE * PAGE_SIZE
 
 
 def _key_at(sequence: Sequence, position: int) -> bytes:

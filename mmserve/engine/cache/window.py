@@ -67,11 +67,18 @@ class WindowGroup(PagedGroup):
         sequence.window_pages.extend(self.pool.allocate() for _ in range(missing))
         self._account(sequence, end)
 
+    def stretch(self, sequence: Sequence, end: int) -> int:
+        pages = sequence.window_pages
+        missing = pages_for(min(end, self.reach(sequence))) - len(pages)
+        pages.extend(self.pool.allocate() for _ in range(missing))
+        return len(pages) * PAGE_SIZE
+
     def commit(self, chunk: Chunk) -> int:
         sequence, full_pages = chunk.sequence, chunk.end // PAGE_SIZE
         if not sequence.cold:
             for index in range(max(self._first[sequence], self._published[sequence]), full_pages):
-                self.pool.publish(sequence.window_pages[index], sequence.page_key(index))
+                page = sequence.window_pages[index]
+                self.pool.publish(page, sequence.page_key(index), sequence.id, index)
             self._published[sequence] = full_pages
         self._slide_to(sequence, chunk.end)
         if sequence in self._due or chunk.end - chunk.start > 1:
@@ -81,7 +88,7 @@ class WindowGroup(PagedGroup):
         return min(first_is_passed, (full_pages + 1) * PAGE_SIZE)
 
     def rewind(self, chunk: Chunk) -> bool:
-        self._cut_to(chunk.sequence, pages_for(chunk.start))
+        self._cut_to(chunk.sequence, pages_for(chunk.start + chunk.slack))
         self._account(chunk.sequence, chunk.start)
         return True
 

@@ -2,6 +2,9 @@
 
 llguidance fixes their order, so objects and the arrays and unions around them are written here, and
 only the values within are left to it. In a notation other than JSON, that is only the numbers.
+
+Only an object with `patternProperties` or a count of keys may keep the schema's order. In one with
+over 64 properties, those after about the 55th optional one keep it among themselves.
 """
 
 import json

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from mmserve.callers import PRIORITY_LEVEL, Share
-from mmserve.intake.media.decoders import DecoderPool
+from mmserve.intake.media.decoders import Decoded, DecoderPool
 from mmserve.intake.media.image_jobs import FIRST_PAGE, Contents, Page
 from mmserve.intake.media.video_process import VideoJob
 from mmserve.ipc.pool import Owner
@@ -20,7 +20,7 @@ from mmserve_vision.paging import Spans
 _PIXEL_BYTES = 1024 * MIB
 _PIXEL_FILES = 512
 _SMALL_BYTES = 16 * MIB
-_KNOWN_SIZES, _KNOWN_DOCUMENTS = 16384, 1024
+_KNOWN_SIZES, _KNOWN_DOCUMENTS, _KNOWN_CHARACTERS = 16384, 1024, 16 << 20
 
 
 @dataclass(eq=False)
@@ -31,6 +31,8 @@ class MediaFile:
     """For a video: the frames that make up its pixels. Its hash covers them."""
     page: Page = FIRST_PAGE
     """The same, for an image."""
+    text: str = ""
+    """The text layer of a PDF's page, once it has been measured."""
     users: int = 0
     was_sent: bool = False
     decoding: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -50,7 +52,8 @@ class MediaCache:
     def __init__(self, decoders: DecoderPool) -> None:
         self.decoders = decoders
         self._live: dict[bytes, MediaFile] = {}
-        self._sizes: OrderedDict[bytes, Size] = OrderedDict()
+        self._known: OrderedDict[bytes, tuple[Size, str]] = OrderedDict()
+        self._known_characters = 0
         self._contents: OrderedDict[tuple[bytes, Spans], Contents] = OrderedDict()
         self._pixels: dict[MediaFile, _Pixels] = {}
         self._pixel_bytes = 0
@@ -84,15 +87,15 @@ class MediaCache:
     async def measure(self, file: MediaFile, owner: Owner) -> Size:
         """Decodes the whole image, unless the same bytes have been decoded before."""
         async with file.decoding:
-            size = self._sizes.pop(file.content_hash, None)
-            if size is None:
-                size, descriptor = await self._decode(file, owner)
-                if descriptor is not None:
-                    self._keep_pixels(file, _Pixels(size, descriptor, owner.share))
-            self._sizes[file.content_hash] = size
-        if len(self._sizes) > _KNOWN_SIZES:
-            self._sizes.popitem(last=False)
-        return size
+            if known := self._known.get(file.content_hash):
+                self._known.move_to_end(file.content_hash)
+                size, file.text = known
+                return size
+            size, descriptor, file.text = await self._decode(file, owner)
+            if descriptor is not None:
+                self._keep_pixels(file, _Pixels(size, descriptor, owner.share))
+            self._remember(file, size)
+            return size
 
     async def lend(self, file: MediaFile, owner: Owner, use: Callable[[Size, int], None]) -> None:
         """Calls `use` with a descriptor of the pixels, which is valid during that call."""
@@ -101,7 +104,7 @@ class MediaCache:
             if pixels := self._pixels.get(file):
                 use(pixels.size, pixels.descriptor)
                 return
-            size, descriptor = await self._decode(file, owner)
+            size, descriptor, _ = await self._decode(file, owner)
             assert descriptor is not None
             try:
                 use(size, descriptor)
@@ -116,10 +119,19 @@ class MediaCache:
         file.was_sent = True
         return pixels.size, pixels.descriptor
 
-    def _decode(self, file: MediaFile, owner: Owner) -> Awaitable[tuple[Size, int | None]]:
+    def _decode(self, file: MediaFile, owner: Owner) -> Awaitable[Decoded]:
         if file.video:
             return self.decoders.videos.decode(file.video, file.data, owner)
         return self.decoders.decode(file.data, owner, file.page)
+
+    def _remember(self, file: MediaFile, size: Size) -> None:
+        known = self._known
+        if file.content_hash not in known:  # one that was released may have been decoding too
+            known[file.content_hash] = size, file.text
+            self._known_characters += len(file.text)
+        while len(known) > _KNOWN_SIZES or self._known_characters > _KNOWN_CHARACTERS:
+            _, (_, text) = known.popitem(last=False)
+            self._known_characters -= len(text)
 
     def _keep_pixels(self, file: MediaFile, pixels: _Pixels) -> None:
         self._drop_pixels(file)

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -30,6 +31,13 @@ _CODEC_SECONDS, _RESIZE_SECONDS, _PARSE_SECONDS = 2e-9, 1e-8, 2e-9
 _FRAMES_PER_SEEK = 50
 
 
+class Decoded(NamedTuple):
+    size: Size
+    descriptor: int | None
+    """Of its pixels, unless they have to be shrunk first."""
+    text: str = ""
+
+
 class DecoderPool(Pool):
     def __init__(self, settings: Settings) -> None:
         spec = PoolSpec(
@@ -53,10 +61,7 @@ class DecoderPool(Pool):
         result, _ = await self._do(job, data, owner, Cost(len(data) * _PARSE_SECONDS))
         return result.contents
 
-    async def decode(
-        self, data: bytes, owner: Owner, page: Page = FIRST_PAGE
-    ) -> tuple[Size, int | None]:
-        """The page's size, and the descriptor of its pixels, unless it has to be shrunk first."""
+    async def decode(self, data: bytes, owner: Owner, page: Page = FIRST_PAGE) -> Decoded:
         shrinking = page.shrinking
         size = shrinking.original if shrinking else page.drawing and page.drawing.size
         pixels = math.prod(size) if size else stated_pixels(data)
@@ -70,7 +75,8 @@ class DecoderPool(Pool):
             job = self._job(page, allowance=allowance)
             result, descriptors = await self._do(job, data, owner, cost)
             if not (need := result.need):
-                return result.size, _pixels(descriptors) if result.has_pixels else None
+                descriptor = _pixels(descriptors) if result.has_pixels else None
+                return Decoded(result.size, descriptor, result.text)
 
     async def close(self) -> None:
         await asyncio.gather(super().close(), self.videos.close())
@@ -116,7 +122,7 @@ class VideoPool(Pool):
         result, _ = await self._do(job, data, owner, Cost(len(data) * _PARSE_SECONDS))
         return result.footage
 
-    async def decode(self, job: VideoJob, data: bytes, owner: Owner) -> tuple[Size, int]:
+    async def decode(self, job: VideoJob, data: bytes, owner: Owner) -> Decoded:
         """As one tall image."""
         assert job.clip
         chosen = len(job.clip.frames)
@@ -127,7 +133,7 @@ class VideoPool(Pool):
         slot = _IMAGE_SLOT_PIXELS if job.frame_lengths else _VIDEO_SLOT_PIXELS
         cost = Cost(seconds, max(1, -(-job.frame_pixels // slot)))
         _, descriptors = await self._do(job, data, owner, cost)
-        return job.clip.strip, _pixels(descriptors)
+        return Decoded(job.clip.strip, _pixels(descriptors))
 
     async def _do(self, job: VideoJob, data: bytes, owner: Owner, cost: Cost) -> Received:
         job = msgspec.structs.replace(job, memory=job.memory + len(data))

@@ -65,3 +65,5 @@ class Result(Struct, array_like=True):
     contents: Contents = Contents()
     need: Need | None = None
     has_pixels: bool = False
+    text: str = ""
+    """The text layer of a PDF's page."""

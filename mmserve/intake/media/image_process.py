@@ -8,8 +8,8 @@ from itertools import chain
 from mmserve.allocator import reuse_freed_memory
 from mmserve.faults import fail_in_decoder
 from mmserve.intake.media.image_jobs import Contents, Count, Job, Need, Result
-from mmserve.intake.media.memory_limit import limit_memory, memory_in_use
 from mmserve.ipc.channel import Channel, take_file
+from mmserve.ipc.memory_limit import limit_memory, memory_in_use
 from mmserve_vision.cost import decoding_seconds, passes
 from mmserve_vision.decode import BadImage, Postponed, decode, prepare_process, write_pixels
 from mmserve_vision.formats import count_pages, recognise
@@ -66,13 +66,14 @@ def _do(job: Job, data: bytes, pixels: int) -> Result:
     finally:
         limit_memory(sys.maxsize)  # what follows is ours, and the next file may be large
     fail_in_decoder(job.faults, image.width)
+    text = image.info["text"] if job.page.drawing else ""
     if shrinking := job.page.shrinking:
         image = shrink(image, shrinking.resizes, shrinking.resample)
     elif image.width * image.height > job.max_whole_pixels:
-        return Result(image.size)
+        return Result(image.size, text=text)
     os.ftruncate(pixels, 3 * image.width * image.height)
     write_pixels(image, pixels)
-    return Result(image.size, has_pixels=True)
+    return Result(image.size, has_pixels=True, text=text)
 
 
 def _contents(data: bytes, count: Count) -> Contents:

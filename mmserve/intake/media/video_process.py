@@ -11,8 +11,8 @@ from msgspec import Struct
 from PIL.Image import Image
 
 from mmserve.faults import fail_in_decoder
-from mmserve.intake.media.memory_limit import limit_memory
 from mmserve.ipc.channel import Channel, take_file
+from mmserve.ipc.memory_limit import limit_memory
 from mmserve_vision.decode import BadImage, decode
 from mmserve_vision.formats import count_pages
 from mmserve_vision.layout import Clip, Footage

@@ -7,9 +7,9 @@ from mmserve.models.layers.block import Block
 from mmserve.models.layers.forward_batch import Cache, ForwardBatch
 from mmserve.models.layers.projection import Input, Projection, empty_weight
 from mmserve.models.spec import Shard
-from mmserve_kernels.attention.paged import paged_attention
+from mmserve_kernels.attention.paged import AttentionBatch, paged_attention
 from mmserve_kernels.norm import Update
-from mmserve_kernels.rope import Heads, QkNorm, rope_and_store
+from mmserve_kernels.rope import Heads, Places, QkNorm, rope_and_store
 
 
 class Attention(Block):
@@ -28,21 +28,29 @@ class Attention(Block):
 
     def forward(self, x: Input, batch: ForwardBatch, cache: Cache, out: Tensor) -> None:
         """Stores keys and values, and fills `out`, which `output` has yet to project."""
-        spec, decoder, norm = self.spec, self.decoder, None
-        if self.qk_norm is not None:
-            norm = QkNorm(
-                self.qk_norm, decoder.norm_eps, decoder.norms_add_one, spec.has_value_norm
-            )
-        places, entries = batch.pages[spec.group]
+        self.attend(self.input(x, batch.rows.adapters), *batch.pages[self.spec.group], cache, out)
+
+    def attend(
+        self, projected: Tensor, places: Places, entries: AttentionBatch, cache: Cache, out: Tensor
+    ) -> None:
+        spec = self.spec
         key_scale, value_scale = spec.cache_scales
-        projected = self.input(x, batch.rows.adapters)
-        queries = rope_and_store(projected, self._heads, places, *cache, norm, spec.cache_scales)
+        queries = self.store(projected, places, cache)
         out = out.view(queries.shape)
         paged_attention(queries, *cache, entries, spec.scale * key_scale, spec.window, out)
         if value_scale != 1:
             out.mul_(value_scale)
         if spec.has_gate:
             out.mul_(self._heads.gates(projected, spec.head_size).sigmoid())
+
+    def store(self, projected: Tensor, places: Places, cache: Cache) -> Tensor:
+        """Returns the queries."""
+        spec, decoder, norm = self.spec, self.decoder, None
+        if self.qk_norm is not None:
+            norm = QkNorm(
+                self.qk_norm, decoder.norm_eps, decoder.norms_add_one, spec.has_value_norm
+            )
+        return rope_and_store(projected, self._heads, places, *cache, norm, spec.cache_scales)
 
     def own_views(self) -> dict[str, Tensor]:
         if self.qk_norm is None:

@@ -10,7 +10,7 @@ from mmserve.models.layers.projection import Projection, empty_weight
 from mmserve.models.sharding import Share, share_of_outputs
 from mmserve.models.spec import Shard
 from mmserve_kernels.deltanet import rule
-from mmserve_kernels.deltanet.batch import BLOCK_TOKENS
+from mmserve_kernels.deltanet.batch import BLOCK_TOKENS, StateBatch
 
 
 class DeltaNet(Block):
@@ -32,10 +32,19 @@ class DeltaNet(Block):
         """Advances the states, and fills `out`, which `output` has yet to project."""
         assert batch.states
         qkvz, gates = self.input(x, batch.rows.adapters), self.gates(x, batch.rows.adapters)
-        weights = rule.DeltaWeights(
-            self.conv, self.a_log, self.dt_bias, self.norm, self.decoder.norm_eps
-        )
-        rule.gated_delta_rule(qkvz, gates, weights, rule.States(*cache), batch.states, out)
+        rule.gated_delta_rule(qkvz, gates, self._weights, rule.States(*cache), batch.states, out)
+        if batch.states.has_drafts:
+            torch.cat([qkvz[:, : self.spec.channels], gates], 1, out=batch.held[self][: len(out)])
+
+    def absorb(self, held: Tensor, batch: StateBatch, cache: Cache) -> None:
+        """Advances the states that a pass with drafts left, by the tokens that were accepted."""
+        qkv, gates = held.tensor_split([self.spec.channels], 1)
+        rule.absorb(qkv, gates, self._weights, rule.States(*cache), batch)
+
+    @property
+    def _weights(self) -> rule.DeltaWeights:
+        eps = self.decoder.norm_eps
+        return rule.DeltaWeights(self.conv, self.a_log, self.dt_bias, self.norm, eps)
 
     def own_views(self) -> dict[str, Tensor]:
         return {

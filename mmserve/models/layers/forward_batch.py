@@ -1,8 +1,9 @@
 """What a pass of the decoder is given."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from mmserve.models.decoder_spec import CacheGroup
 from mmserve_kernels.attention.paged import AttentionBatch
@@ -39,3 +40,5 @@ class ForwardBatch(NamedTuple):
     """Both as `embed` takes them."""
     deep_features: Tensor
     """[levels, rows, hidden]. After each of the first layers, images' tokens gain one level."""
+    held: Mapping[nn.Module, Tensor]
+    """Where each recurrent mixer keeps the inputs of a step with drafts, for `absorb`."""

@@ -13,6 +13,7 @@ from mmserve.models.loading.checks import require_among
 from mmserve.models.loading.decoder_config import DECODER_TYPES, read_decoder
 from mmserve.models.loading.extras import report_skipped, with_cache_scales
 from mmserve.models.loading.hub import fetch_weights, read_json
+from mmserve.models.loading.mtp import with_mtp
 from mmserve.models.loading.overrides import override_config
 from mmserve.models.loading.processors import (
     Processors,
@@ -49,6 +50,8 @@ def read_spec(settings: Settings, folder: Path) -> ModelSpec:
     dtype = config.dtype or text.dtype
     quantization = read_quantization(saved, folder, settings.quantization)
     files = () if settings.load_format == "dummy" else fetch_weights(settings.model_path, folder)
+    if task == "generate" and not settings.disable_speculation:
+        decoder = with_mtp(decoder, files)
     report_skipped(files, decoder)
     if decoder.tied_embeddings and task != "embed" and has_own_head(files):
         decoder = replace(decoder, tied_embeddings=False)

@@ -106,7 +106,8 @@ def _qwen3_5(text: Any) -> DecoderSpec:
     experts = _qwen_experts(text) if text.model_type == "qwen3_5_moe_text" else None
     mlp = MlpSpec(text.shared_expert_intermediate_size if experts else text.intermediate_size)
     layers = (LayerSpec(mixers[kind], mlp, experts) for kind in _layer_types(text, mixers))
-    return _decoder(text, layers, norms_add_one=True)
+    heads = getattr(text, "mtp_num_hidden_layers", None) or 0
+    return _decoder(text, layers, norms_add_one=True, prediction_layers=heads)
 
 
 def _qwen_experts(text: Any) -> ExpertsSpec:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from mmserve.errors import StartupError
 from mmserve.models.decoder_spec import AttentionSpec, DecoderSpec
 from mmserve.models.loading.hub import open_tensors
+from mmserve.models.loading.mtp import decoder_name, is_copy, is_of_head
 from mmserve.models.spec import DECODER_PREFIX
 
 log = logging.getLogger(__name__)
@@ -24,7 +25,9 @@ _OWN_KV = re.compile(r"layers\.(\d+)\.self_attn\.[kv]_(proj|norm)\.")
 
 
 def skipped_part(saved_name: str, decoder: DecoderSpec) -> str | None:
-    name, first = DECODER_PREFIX.sub("", saved_name), len(decoder.layers)
+    name, first = decoder_name(saved_name, decoder), len(decoder.layers)
+    if is_of_head(name, decoder):
+        return None
     layers = (f"layers.{first + n}." for n in range(decoder.prediction_layers))
     parts = _SKIPPED | dict.fromkeys(layers, _PREDICTION)
     return next((part for prefix, part in parts.items() if name.startswith(prefix)), None)
@@ -37,7 +40,7 @@ def is_extra(name: str, decoder: DecoderSpec) -> bool:
         if isinstance(mixer, AttentionSpec) and mixer.kv_source is not None:
             return True  # published files keep them, though the layer reads another's
     is_derived = _CACHE_SCALE.fullmatch(name) or name.endswith(".inv_freq")
-    return bool(is_derived or skipped_part(name, decoder))
+    return bool(is_derived or is_copy(name, decoder) or skipped_part(name, decoder))
 
 
 def report_skipped(files: tuple[str, ...], decoder: DecoderSpec) -> None:

@@ -10,6 +10,7 @@ from mmserve.errors import StartupError
 from mmserve.models.loading.checks import FLOATS, checked
 from mmserve.models.loading.extras import is_extra
 from mmserve.models.loading.hub import open_tensors
+from mmserve.models.loading.mtp import naming_the_way_out
 from mmserve.models.loading.stacked_experts import unstack_experts
 from mmserve.models.model import Model
 from mmserve.models.quantization.loader import PartLoader
@@ -34,10 +35,12 @@ def load_weights(
         read_tensors(files), model.decoder.spec.hidden_size, model.decoder.embedding.device
     )
     tensors = chain(own, _read_tower(tower_files))
-    for filled in _from_files(model, views, parts, tensors) if files else _at_random(views, parts):
-        before, done = done, done + filled
-        if done * _REPORTS // total > before * _REPORTS // total:
-            on_progress(done, total)
+    fills = _from_files(model, views, parts, tensors) if files else _at_random(views, parts)
+    with naming_the_way_out(model.decoder.spec):
+        for filled in fills:
+            before, done = done, done + filled
+            if done * _REPORTS // total > before * _REPORTS // total:
+                on_progress(done, total)
 
 
 def _at_random(views: dict[str, Tensor], parts: PartLoader) -> Iterator[int]:

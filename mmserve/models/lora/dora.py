@@ -3,6 +3,8 @@
 The gain that does so is constant, but depends on W as it is served: quantised, and divided among
 the ranks. So it is worked out on the device, from |W + sBA|² = |W|² + 2s <W, BA> + s² |BA|². The
 ranks' parts of W add up in the first two terms, however they are cut.
+
+That is done in an adapter's first step, since the ranks' sums cannot run beside a step.
 """
 
 from collections.abc import Iterator

@@ -11,8 +11,9 @@ from mmserve.errors import StartupError
 from mmserve.models.decoder_spec import DecoderSpec
 from mmserve.models.loading.extras import skipped_part
 from mmserve.models.loading.hub import open_tensors, read_json
+from mmserve.models.loading.mtp import decoder_name
 from mmserve.models.quantization.stacks import split_name
-from mmserve.models.spec import DECODER_PREFIX, Quantization
+from mmserve.models.spec import Quantization
 
 Config = dict[str, Any]
 
@@ -70,7 +71,7 @@ def find_modules(
         )
     modules: set[str] = set()
     for saved_name in saved_names:
-        module = _EXPERT_NUMBER.sub("", DECODER_PREFIX.sub("", saved_name))
+        module = _EXPERT_NUMBER.sub("", decoder_name(saved_name, decoder))
         if _DECODER_LINEAR.fullmatch(module):
             modules.update(_unfused(module))
         elif not skipped_part(saved_name, decoder):

@@ -55,10 +55,46 @@ def all_reduce(tensor: Tensor) -> Tensor:
     return tensor.copy_(on_host) if tensor.is_cuda else tensor
 
 
+class Sums:
+    """`all_reduce` for the decoder, with a mode for passes over padding.
+
+    A sum's kernel spins until every rank's has come, and a GPU runs one process at a time. So a
+    standby's sum in every layer would keep taking the GPUs from the ranks that serve.
+    """
+
+    def __init__(self) -> None:
+        self._rehearsed: set[int] | None = None
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        if self._rehearsed is not None and not _is_captured(tensor):
+            if tensor.nbytes in self._rehearsed:
+                return tensor
+            self._rehearsed.add(tensor.nbytes)
+        return all_reduce(tensor)
+
+    @contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """Only the first sum of each size is made, which lets NCCL prepare for it."""
+        self._rehearsed = set()
+        try:
+            yield
+        finally:
+            self._rehearsed = None
+
+
+def _is_captured(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def all_agree(number: int, device: torch.device) -> bool:
-    numbers = torch.zeros(distributed.get_world_size(), dtype=torch.int64, device=device)
-    numbers[distributed.get_rank()] = number
-    return bool((all_reduce(numbers) == number).all())
+    return bool(all_alike(torch.tensor([number], device=device)))
+
+
+def all_alike(numbers: Tensor) -> Tensor:
+    """Which of them are the same on every rank."""
+    by_rank = numbers.new_zeros(distributed.get_world_size(), len(numbers))
+    by_rank[distributed.get_rank()] = numbers
+    return (all_reduce(by_rank) == numbers).all(0)
 
 
 @contextmanager

@@ -2,6 +2,8 @@
 
 import sys
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import msgspec
 import torch
@@ -9,7 +11,6 @@ import torch
 from mmserve.engine.plan import Plan
 from mmserve.errors import StartupError
 from mmserve.models.sharded_decoder import ShardedDecoder
-from mmserve.runner.outcome import PendingOutcome
 from mmserve.runner.parallel import group
 from mmserve.runner.parallel.spread import SpreadTowers
 from mmserve.runner.runner import ModelRunner
@@ -20,7 +21,8 @@ class GroupRunner(ModelRunner):
     def __init__(self, store: Store) -> None:
         super().__init__(store)
         assert store.spec.shard and isinstance(self._decoder, ShardedDecoder)
-        self._decoder.connect(group.all_reduce)
+        self._sums = group.Sums()
+        self._decoder.connect(self._sums)
         self._leads = store.spec.shard.rank == 0
         self._towers = SpreadTowers(store, self._encoder) if self._encoder else None
         self._failure: BaseException | None = None
@@ -28,9 +30,11 @@ class GroupRunner(ModelRunner):
         if not group.all_agree(zlib.crc32(msgspec.msgpack.encode(sizes)), self._device):
             raise StartupError("--tp-size needs GPUs that are alike, but their memory plans differ")
 
-    def launch(self, plan: Plan) -> PendingOutcome:
+    @contextmanager
+    def _failures(self) -> Iterator[None]:
         try:
-            return super().launch(plan)
+            with super()._failures():
+                yield
         except Exception as error:
             self._failure = error
             raise
@@ -42,21 +46,25 @@ class GroupRunner(ModelRunner):
         )
 
     def warm_up(self, with_graphs: bool) -> None:
-        super().warm_up(with_graphs and group.is_on_nccl())
+        with self._sums.rehearsing():
+            super().warm_up(with_graphs and group.is_on_nccl())
         if not group.all_agree(self.graphs_to_capture, self._device):
             self._graphs.pending.clear()  # one has fallen back on a twin
+
+    def capture_graph(self) -> None:
+        with self._sums.rehearsing():
+            super().capture_graph()
 
     def _encode(self, plan: Plan) -> None:
         if self._towers:
             self._towers.encode(plan.encodes)
 
-    def _finish(self, outcome: PendingOutcome, rows: int) -> None:
+    def _agree_on(self, drawn: torch.Tensor) -> None:
         """The leader's draws hold for all. As this is a sum, no step ends before every rank's."""
-        drawn = self._drawn[:rows].view(-1)
+        drawn = drawn.view(-1)
         both = torch.cat([drawn, self._last_tokens])
         group.all_reduce(both if self._leads else both.zero_())
         drawn.copy_(both[: len(drawn)])
         self._last_tokens.copy_(both[len(drawn) :])
-        super()._finish(outcome, rows)
         # Or the ranks' schedulers would learn of it at different times.
-        outcome.tells_when_done = False
+        self._outcome.tells_when_done = False

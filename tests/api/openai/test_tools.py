@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import signal
 
 import jsonschema
 import openai
@@ -18,10 +19,12 @@ from mmserve.text.conversation import Chat, PastCall, Turn
 from mmserve.text.formats.hermes import FORMAT, TAGS
 from mmserve.text.template import ChatTemplate
 from mmserve.text.tokenizer import Tokenizer
+from tests import brake
 from tests.api.openai.tools import CLOCK, TEMPLATE, TOOLS, WEATHER, history, with_tools
 from tests.api.traffic import CHAT, assert_refused, chat_body, image_part, sdk_for, user
+from tests.checkpoints.scripted import reciter
 from tests.checkpoints.tokenizer import CHAT_TEMPLATE
-from tests.servers import serve
+from tests.servers import serve, signal_all
 
 ASKED = {"model": "tiny", "messages": user("Hi"), "tools": TOOLS, "max_tokens": 500, "seed": 1}
 NAMED = {"type": "function", "function": {"name": "weather"}}
@@ -213,6 +216,26 @@ def test_the_model_may_also_just_answer(qwen_sdk, reference):
 def test_a_grammar_may_demand_the_text_of_an_added_token(qwen, text):
     sampling = {"choice": [text], "ignore_eos": False, "max_new_tokens": 40}
     assert qwen.generate("Hi", sampling=sampling)["text"] == text
+
+
+def test_free_text_needs_no_matcher(qwen, reference):
+    bias = {str(reference.convert_tokens_to_ids("x")): 100}
+    stream = qwen.events(ASKED | {"logit_bias": bias, "max_tokens": 120}, CHAT)
+    with brake.held():
+        first = next(stream)
+        signal_all(matchers := qwen.info()["grammar_pids"], signal.SIGSTOP)
+    deltas = [event["choices"][0]["delta"] for event in (first, *stream)]
+    signal_all(matchers, signal.SIGCONT)
+    assert "".join(delta.get("content") or "" for delta in deltas) == "x" * 120
+
+
+def test_the_grammar_binds_after_false_starts_and_a_spelt_tag(checkpoint, tmp_path):
+    script = ["a <", "b>", "c<to", "y", "d<", "tool", "_call>", "oops"]
+    with serve(reciter(checkpoint("qwen3"), tmp_path, TEMPLATE, script)) as server:
+        asked = ASKED | {"tools": TOOLS[:1], "temperature": 0, "max_tokens": 50}
+        message = server.post(asked, CHAT).json()["choices"][0]["message"]
+    assert message["content"] == "a <b>c<toyd"
+    assert message["tool_calls"][0]["function"]["name"] == "weather"
 
 
 def test_a_structural_tag_binds_what_follows_its_trigger(qwen, eager):

@@ -35,7 +35,7 @@ async def open_pool(**settings):
 async def decode(pool):
     file = io.BytesIO()
     Image.new("RGB", SIZE).save(file, "PNG")
-    size, descriptor = await pool.decode(file.getvalue(), Owner("request", Share()))
+    size, descriptor, _ = await pool.decode(file.getvalue(), Owner("request", Share()))
     os.close(descriptor)
     return size
 

@@ -20,11 +20,14 @@ from mmserve.callers import Origin, Share
 from mmserve.intake.media import fetcher
 from mmserve.intake.media.cache import MediaCache, MediaFile
 from mmserve.intake.media.decoders import DecoderPool
+from mmserve.intake.media.image_jobs import Page
 from mmserve.intake.quota import Lease, Quota
 from mmserve.ipc.pool import Owner, _Process
 from mmserve.settings import Settings
 from mmserve_vision.cost import stated_pixels
+from mmserve_vision.paging import Drawing
 from tests.servers import generate_body, serve
+from tests.vision.pdfs import numbered
 
 SMALL, PHOTO, HUGE = (7, 5), (4000, 3000), (11300, 11300)
 OWNER, _calls = Owner("", Share()), count()
@@ -59,7 +62,7 @@ def decode(pool, data, share=None):
     """By default as a new call from the address that all others come from."""
 
     async def work():
-        size, descriptor = await pool.decode(data, Owner("", share or Share(call=next(_calls))))
+        size, descriptor, _ = await pool.decode(data, Owner("", share or Share(call=next(_calls))))
         if descriptor:
             os.close(descriptor)
         return size
@@ -203,6 +206,23 @@ def test_pixels_are_dropped_from_the_share_that_holds_most(heavy, monkeypatch):
             assert [bool(media.lend_if_new(file)) for file in (ours, *large)] == [1, 1, 1, 0, 0]
 
     monkeypatch.setattr("mmserve.intake.media.cache._PIXEL_BYTES", 3 * 30_000)
+    asyncio.run(scenario())
+
+
+def test_text_layers_are_remembered_within_a_bound(monkeypatch):
+    async def scenario():
+        async with open_pool(1) as pool:
+            media, was_decoded = MediaCache(pool), []
+            for number in 0, 1, 0, 2, 0, 1:
+                page = Page(number, Drawing(SMALL))
+                file = media.hold(MediaFile(bytes([number]), numbered(3), page=page))
+                await media.measure(file, OWNER)
+                assert file.text == f"Page {number + 1}"
+                was_decoded.append(bool(media.lend_if_new(file)))
+                media.release(file)
+            assert was_decoded == [1, 1, 0, 1, 0, 1]
+
+    monkeypatch.setattr("mmserve.intake.media.cache._KNOWN_CHARACTERS", 2 * len("Page 1"))
     asyncio.run(scenario())
 
 

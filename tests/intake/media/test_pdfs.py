@@ -1,10 +1,13 @@
 """PDFs, through a server."""
 
 import base64
+import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from benchmarks import read_pages
 from mmserve.intake.checkpoint import read_checkpoint
 from mmserve.settings import Settings
 from mmserve_vision.paging import Drawing
@@ -163,3 +166,16 @@ def test_a_page_that_hangs_or_crashes_its_renderer_fails_alone(server):
         assert ask(server, file_part(), dpi=51).status_code == 200
         assert_refused(hung.result(), FIELD, "--image-timeout")
     assert_same(answer(server, file_part(), dpi=50), expected)
+
+
+@pytest.mark.parametrize("form", [[], ["--png"]])
+def test_the_benchmark_of_pages(server, tmp_path, monkeypatch, capsys, form):
+    (tmp_path / "a.pdf").write_bytes(DOCUMENT)
+    flags = [f"--url={server.url}", "--max-tokens=40", "--warm-up=0", "--clients", "1", "2"]
+    monkeypatch.setattr(sys, "argv", ["read_pages", str(tmp_path), *flags, *form])
+    cached = server.metrics()["mmserve_cached_prompt_tokens_total"]
+    read_pages.main()
+    rows = [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+    assert [(row["clients"], row["pages"]) for row in rows] == [(1, 1), (2, 8)]
+    assert all(row["tokens_a_page"] and row["decoded_tokens_a_second"] for row in rows)
+    assert server.metrics()["mmserve_cached_prompt_tokens_total"] == cached

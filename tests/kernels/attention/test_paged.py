@@ -10,6 +10,7 @@ from mmserve_kernels.attention.paged import (
     paged_attention_torch,
     paged_attention_triton,
 )
+from mmserve_kernels.attention.shapes import free_queries
 from tests.kernels.precision import (
     DEVICE,
     SERVING_DTYPE,
@@ -62,7 +63,11 @@ class Step:
         return out
 
 
-def make_step(lengths, heads=(4, 2, 32), dtype=SERVING_DTYPE, spare_entries=3, first_page=1):
+def make_step(
+    lengths, heads=(4, 2, 32), dtype=SERVING_DTYPE, spare_entries=3, first_page=1, decode_queries=1
+):
+    """With `decode_queries`, every sequence is a decode with drafts."""
+    most = decode_queries if decode_queries > 1 else QUERY_TILE
     query_heads, kv_heads, head_size = heads
     tokens = sum(query_len + 1 for query_len, _ in lengths)
     q = normal(tokens, query_heads + 2, head_size, dtype=dtype)[:, :query_heads]
@@ -80,16 +85,17 @@ def make_step(lengths, heads=(4, 2, 32), dtype=SERVING_DTYPE, spare_entries=3, f
         positions = torch.arange(kv_len, device=DEVICE)
         page, offset = pages[page_start + positions // PAGE_SIZE], positions % PAGE_SIZE
         keys[page, :, offset], values[page, :, offset] = k, v
-        for done in range(0, query_len, QUERY_TILE):
-            size = min(query_len - done, QUERY_TILE)
+        for done in range(0, query_len, most):
+            size = min(query_len - done, most)
             entry = [row + done, size, kv_len - query_len + done + size, page_start]
-            (decodes if query_len == 1 else tiles).append(entry)
+            (decodes if query_len == 1 or decode_queries > 1 else tiles).append(entry)
         sequences.append((slice(row, row + query_len), k, v))
         row += query_len + 1
         page_start += -(-kv_len // PAGE_SIZE)
 
     lists = (int32(live + [GARBAGE] * spare_entries).view(-1, 4) for live in (decodes, tiles))
-    batch = AttentionBatch(*lists, int32([len(decodes), len(tiles)]), pages.int())
+    counts = int32([len(decodes), len(tiles)])
+    batch = AttentionBatch(*lists, counts, pages.int(), None, decode_queries)
     return Step(q, keys, values, batch, sequences)
 
 
@@ -125,6 +131,19 @@ def test_head_layouts(heads):
 def test_sliding_window(window):
     step = make_step([(1, 3), (1, 230), (70, 300), (40, 40)], heads=(1, 1, 16))
     assert_attends(step.run(paged_attention_triton, window), step.dense_reference(window))
+
+
+@both
+@pytest.mark.parametrize(
+    ("heads", "window"), [((9, 3, 64), None), ((4, 1, 128), 66), ((1, 1, 16), 3)], ids=str
+)
+@pytest.mark.parametrize(
+    "lengths", [[(4, 66)], [(7, 130), (1, 40), (16, 16), (2, 3)]], ids=["split", "ragged"]
+)
+def test_decodes_with_drafts(attention, heads, window, lengths):
+    """In the lone context, the first two tokens see nothing of the last split."""
+    step = make_step(lengths, heads, decode_queries=free_queries(heads[0] // heads[1]))
+    assert_attends(step.run(attention, window), step.dense_reference(window))
 
 
 @both

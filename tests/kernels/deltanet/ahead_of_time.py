@@ -7,7 +7,12 @@ import torch
 
 from mmserve_kernels import device
 from mmserve_kernels.deltanet.batch import StateBatch
-from mmserve_kernels.deltanet.rule import DeltaWeights, States, gated_delta_rule_triton
+from mmserve_kernels.deltanet.rule import (
+    DeltaWeights,
+    States,
+    absorb_triton,
+    gated_delta_rule_triton,
+)
 from tests.kernels.ahead_of_time import compiling_for, describe
 
 # The compute capability, the kilobytes of shared memory, and the dtype.
@@ -24,10 +29,13 @@ def launch(tokens, dtype):
     entries = packed.view(tokens, 4)
     batch = StateBatch(entries, entries, entries, packed[:3])
     gated_delta_rule_triton(qkvz, ba, weights, states, batch, qkvz.new_empty(tokens, 4096))
+    batch = StateBatch(entries, entries[:0], entries[:0], packed[:3], has_drafts=True)
+    gated_delta_rule_triton(qkvz, ba, weights, states, batch, qkvz.new_empty(tokens, 4096))
+    absorb_triton(qkvz, ba, weights, states, batch)
 
 
 def compile_for(capability, kilobytes, dtype):
-    limits = device.DeviceLimits(132, kilobytes * 1024)
+    limits = device.DeviceLimits(132, kilobytes * 1024, chains_launches=capability >= 90)
     with compiling_for(capability) as compiled, patch.object(device, "INTERPRETER_LIMITS", limits):
         for tokens in 1, 16, 37:
             launch(tokens, getattr(torch, dtype))

@@ -23,10 +23,11 @@ class Entry:
     target: int
     blocks: tuple[int, ...] = ()
     snapshots: dict[int, int] = field(default_factory=dict)  # the slot after a block, by its index
+    drafts: int = 0
 
     @property
     def tokens(self):
-        return sum(self.blocks) or 1
+        return sum(self.blocks) or 1 + self.drafts
 
 
 class Step(NamedTuple):
@@ -52,7 +53,7 @@ def make_batch(entries, spare=2):
     decodes, runs, blocks = [], [], []
     for entry, token in zip(entries, first_tokens(entries), strict=False):
         if not entry.blocks:
-            decodes.append([token, entry.source, entry.target, GARBAGE[0]])
+            decodes.append([token, entry.source, entry.target, entry.tokens])
             continue
         runs.append([len(blocks), len(entry.blocks), entry.source, entry.target])
         for index, length in enumerate(entry.blocks):
@@ -60,7 +61,7 @@ def make_batch(entries, spare=2):
             token += length
     lists = decodes, runs, blocks
     padded = (int32(live + [GARBAGE] * spare).view(-1, 4) for live in lists)
-    return StateBatch(*padded, int32([len(live) for live in lists]))
+    return StateBatch(*padded, int32([len(live) for live in lists]), any(e.drafts for e in entries))
 
 
 def make_step(entries, sizes, dtype, spare=2):
@@ -91,13 +92,14 @@ def make_step(entries, sizes, dtype, spare=2):
     return Step(qkvz, ba, weights, states, make_batch(entries, spare), out)
 
 
-def expected_of(entries, step):
-    """The output and the states after the step, in fp32."""
+def expected_of(entries, step, kept=None):
+    """The output and the states after the step, in fp32, if entries keep so many tokens."""
     out = step.out.to(torch.float32, copy=True)
     after = States(*(pool.to(torch.float32, copy=True) for pool in step.states))
-    for entry, first in zip(entries, first_tokens(entries), strict=False):
+    kept = kept or [entry.tokens for entry in entries]
+    for entry, first, tokens in zip(entries, first_tokens(entries), kept, strict=False):
         ends = {slot: sum(entry.blocks[: index + 1]) for index, slot in entry.snapshots.items()}
-        for slot, length in (ends | {entry.target: entry.tokens}).items():
+        for slot, length in (ends | {entry.target: tokens}).items():
             rows = slice(first, first + length)
             out[rows], after.conv[slot], after.recurrent[slot] = _oracle(step, rows, entry.source)
     return out, after

@@ -2,8 +2,10 @@ import pytest
 import torch
 
 from mmserve_kernels.deltanet.batch import NO_STATE
-from mmserve_kernels.deltanet.operands import Scratch, Sizes
+from mmserve_kernels.deltanet.operands import Scratch, Sizes, States
 from mmserve_kernels.deltanet.rule import (
+    absorb_torch,
+    absorb_triton,
     gated_delta_rule,
     gated_delta_rule_torch,
     gated_delta_rule_triton,
@@ -12,7 +14,7 @@ from mmserve_kernels.deltanet.rule import (
 from mmserve_kernels.deltanet.shapes import scan_shapes
 from mmserve_kernels.device import device_limits
 from tests.kernels.deltanet.steps import UNWRITTEN, Entry, expected_of, first_tokens, make_step
-from tests.kernels.precision import DEVICE, SERVING_DTYPE, assert_identical, every_dtype
+from tests.kernels.precision import DEVICE, SERVING_DTYPE, assert_identical, every_dtype, int32
 
 both = pytest.mark.parametrize(
     "rule", [gated_delta_rule_torch, gated_delta_rule_triton], ids=["twin", "kernels"]
@@ -71,6 +73,29 @@ def test_a_mixed_step_matches_transformers(rule, dtype):
 )
 def test_other_sizes(rule, sizes):
     check(rule, SHORT, make_step(SHORT, sizes, SERVING_DTYPE))
+
+
+@pytest.mark.parametrize(
+    ("rule", "absorb"),
+    [(gated_delta_rule_torch, absorb_torch), (gated_delta_rule_triton, absorb_triton)],
+    ids=["twin", "kernels"],
+)
+@pytest.mark.parametrize(
+    "sizes", [TINY, pytest.param(Sizes(16, 32, 128, 128, 4), marks=pytest.mark.gpu)]
+)
+@every_dtype
+def test_a_state_takes_only_the_drafts_that_were_accepted(rule, absorb, sizes, dtype):
+    entries = [Entry(0, 0, drafts=5), Entry(1, 2, drafts=5), Entry(3, 3), Entry(4, 4, drafts=2)]
+    step = make_step(entries, sizes, dtype)
+    out, _ = expected_of(entries, step)
+    before = States(*(pool.to(torch.float32, copy=True) for pool in step.states))
+    kept = [4, 1, 1, 3]
+    _, after = expected_of(entries, step, kept)
+    rule(*step)
+    assert_matches(step, (out, before))
+    step.batch.decodes[:4, 3] = int32(kept)
+    absorb(step.qkvz[:, : sizes.channels], *step[1:-1])
+    assert_matches(step, (out, after))
 
 
 @pytest.mark.gpu

@@ -29,6 +29,7 @@ def test_every_variant_compiles_at_start_up_and_fits(capability, formats):
         assert report["compiled_late"] == [], format
         for kernel in report["kernels"]:
             assert kernel["shared_memory"] <= GPUS[capability].shared_memory, (format, kernel)
+            assert not kernel["skips_its_wait"], (format, kernel)
             if kernel["name"] == "_product_kernel":
                 assert kernel["copies_ahead"], format
                 assert kernel["uses_wgmma"] == (capability == 90), format

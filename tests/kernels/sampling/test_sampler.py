@@ -68,6 +68,7 @@ class Batch:
         self.history = history.to(device)
         self.has_token = torch.ones(vocab, dtype=torch.bool, device=device)
         self.has_token[list(spare)] = False
+        self.drafts = torch.zeros(count, dtype=torch.int32, device=device)
         self.last_tokens = torch.full((count + 1,), -7, dtype=torch.int32, device=device)
         self.out = torch.full((count, 2), -7, dtype=torch.int32, device=device)
 

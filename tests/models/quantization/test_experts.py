@@ -234,7 +234,7 @@ def test_a_published_mixture_takes_a_byte_a_weight_in_block_fp8(tmp_path):
     config = json.loads((published.FOLDER / "Qwen--Qwen3.5-35B-A3B/config.json").read_text())
     quantized = config["text_config"] | {"quantization_config": EVERY_FORMAT["fp8-blocks"][1]}
     (tmp_path / "config.json").write_text(json.dumps(quantized))
-    whole = read_spec(Settings(load_format="dummy"), tmp_path)
+    whole = read_spec(Settings(load_format="dummy", disable_speculation=True), tmp_path)
     for ranks, size in (1, 36.7e9), (4, 9.95e9):
         model = Model(split_model(whole, ranks)[-1])
         assert model.weight_bytes(torch.bfloat16) == pytest.approx(size, rel=0.02)

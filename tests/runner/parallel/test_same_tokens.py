@@ -11,6 +11,7 @@ from tests.models.lora.making import make_adapter, oracle_with
 from tests.parity.comparing import Case, assert_matches
 from tests.runner.parallel.traffic import ONE_DEVICE
 from tests.servers import serve
+from tests.supervisor.streams import CONSTRAINED
 
 TEXT = Case("A question that is long enough to fill a few pages of the cache, and a window?")
 IMAGES = (
@@ -31,6 +32,17 @@ def test_every_family(checkpoint, family):
     cases = (TEXT, *IMAGES) if family in VISION_MODELS else (TEXT,)
     with serve_on_ranks(checkpoint(family)) as server:
         assert_matches(server, Oracle(checkpoint(family)), *cases, tokens=6)
+        assert server.info()["engine_restarts"] == 0
+
+
+def test_ranks_agree_on_when_masks_came(checkpoint):
+    sampling = CONSTRAINED["sampling_params"] | {"n": 3, "max_new_tokens": 80}
+    body = CONSTRAINED | {"sampling_params": sampling}
+    with serve(checkpoint("qwen3.5"), "--dtype=float32", device=ONE_DEVICE) as server:
+        expected = [answer["output_ids"] for answer in server.post(body).json()]
+    with serve_on_ranks(checkpoint("qwen3.5")) as server:
+        for _ in range(2):  # first while the matchers start, so that some masks are late
+            assert [answer["output_ids"] for answer in server.post(body).json()] == expected
         assert server.info()["engine_restarts"] == 0
 
 

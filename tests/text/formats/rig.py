@@ -4,8 +4,9 @@ import json
 
 import msgspec
 
+from mmserve.grammar.compiler import Vocabulary
 from mmserve.grammar.kinds import Function, ToolCalls
-from mmserve.grammar.matcher_process import Job, Vocabulary, _Matchers
+from mmserve.grammar.matcher_process import Job, _Matchers
 from mmserve.text.conversation import Chat, PastCall, Turn
 from mmserve.text.output import Output, TextRules
 from mmserve.text.reasoning import markers_in

@@ -10,6 +10,7 @@ from mmserve_vision.layout import Footage, Layout, Sizing
 from mmserve_vision.video.timing import at_constant_rate, frames_shown
 
 DEFAULT_FPS = 2.0
+_DEFAULT_FRAMES = 32
 
 
 class Pace(NamedTuple):
@@ -68,7 +69,9 @@ class BaseVideo(Struct, frozen=True, tag_field="family"):
 
     def _choose(self, footage: Footage, pace: Pace) -> list[int]:
         """The footage has a constant rate."""
-        raise NotImplementedError
+        if pace.fps and not pace.num_frames:
+            return self._evenly(footage, int(footage.seconds * pace.fps))
+        return self._evenly(footage, pace.num_frames or _DEFAULT_FRAMES)
 
     def _arrange(
         self, footage: Footage, frames: tuple[int, ...], times: list[float], sizing: Sizing

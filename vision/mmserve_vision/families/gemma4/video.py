@@ -6,10 +6,10 @@ from mmserve_vision.families.gemma4.layout import END, START, Gemma4, fill_budge
 from mmserve_vision.families.gemma4.settings import read_budget
 from mmserve_vision.families.settings import GEMMA4_COLOURS, Json, require
 from mmserve_vision.layout import Clip, Footage, Layout, Sizing, View
-from mmserve_vision.video.base import BaseVideo, Pace, VideoLimits, read_base_video
+from mmserve_vision.video.base import BaseVideo, VideoLimits, read_base_video
 from mmserve_vision.video.timing import whole_seconds
 
-_DEFAULT_FRAMES, _DEFAULT_BUDGET = 32, 70
+_DEFAULT_BUDGET = 70
 
 
 class Gemma4Video(BaseVideo, frozen=True, tag="gemma4"):
@@ -18,11 +18,6 @@ class Gemma4Video(BaseVideo, frozen=True, tag="gemma4"):
     """A frame's feature rows."""
     most_budget: int
     """What a request may raise that to."""
-
-    def _choose(self, footage: Footage, pace: Pace) -> list[int]:
-        if pace.fps and not pace.num_frames:
-            return self._evenly(footage, int(footage.seconds * pace.fps))
-        return self._evenly(footage, pace.num_frames or _DEFAULT_FRAMES)
 
     def _arrange(
         self, footage: Footage, frames: tuple[int, ...], times: list[float], sizing: Sizing

@@ -15,9 +15,7 @@ from mmserve_vision.families.settings import (
     square,
 )
 from mmserve_vision.layout import Clip, Footage, Layout, Resampling, Sizing, View
-from mmserve_vision.video.base import BaseVideo, Pace, VideoLimits, read_base_video
-
-_DEFAULT_FRAMES = 32
+from mmserve_vision.video.base import BaseVideo, VideoLimits, read_base_video
 
 
 class OnevisionVideo(BaseVideo, frozen=True, tag="onevision"):
@@ -27,11 +25,6 @@ class OnevisionVideo(BaseVideo, frozen=True, tag="onevision"):
     @property
     def most_frames(self) -> int:
         return min(self.limits.frames, self.limits.tokens // self.pooled_side**2)
-
-    def _choose(self, footage: Footage, pace: Pace) -> list[int]:
-        if pace.fps and not pace.num_frames:
-            return self._evenly(footage, int(footage.seconds * pace.fps))
-        return self._evenly(footage, pace.num_frames or _DEFAULT_FRAMES)
 
     def _arrange(
         self, footage: Footage, frames: tuple[int, ...], times: list[float], sizing: Sizing

@@ -1,4 +1,4 @@
-"""A decoder's limit on its own memory. A few bytes of header can ask a codec for any amount."""
+"""A child's limit on its own memory. A few bytes of header can ask a codec for any amount."""
 
 import resource
 from pathlib import Path

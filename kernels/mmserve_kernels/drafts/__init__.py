@@ -1,0 +1,1 @@
+"""The first and the last kernel of a step with drafts."""

@@ -1,0 +1,67 @@
+"""The shapes that keep the peak of their first keys, with scores that stay near it or soar."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from mmserve_kernels.attention import segments, shapes
+from mmserve_kernels.attention.prefill import launch_prefill
+from mmserve_kernels.attention.softmax import LOG2_E
+from mmserve_kernels.device import device_limits
+from tests.kernels.attention.test_paged import PAGE_SIZE, make_step
+from tests.kernels.precision import DEVICE, SERVING_DTYPE, normal
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::RuntimeWarning"),  # the interpreter's NumPy, on overflow
+    pytest.mark.skipif(
+        DEVICE == "cuda" and not device_limits(torch.device(DEVICE)).is_like_hopper,
+        reason="these shapes do not fit this GPU",
+    ),
+]
+every_spread = pytest.mark.parametrize("spread", [1, 8, 64])  # the last overflows fp32
+
+
+def assert_close(actual, expected):
+    tolerance = max(2 * torch.finfo(actual.dtype).eps, 1e-3)  # fp32 rounds a score of 200 by 1e-5
+    torch.testing.assert_close(actual.double(), expected, rtol=tolerance, atol=tolerance)
+
+
+@every_spread
+@pytest.mark.parametrize("head_size", segments._FREEZING)
+def test_a_towers_attention(head_size, spread):
+    qkv = normal(129, 3, 1, head_size, dtype=SERVING_DTYPE)
+    qkv[:, 0] *= spread
+    q, k, v = qkv[:, :, 0].double().unbind(1)
+    out, scale = qkv.new_empty(129, head_size), head_size**-0.5
+    tiles = segments.Segments.of(np.array([129]), qkv.device).tiles
+    segments.launch_segments(qkv, tiles, out, scale, None, segments._FREEZING[head_size])
+    assert_close(out, (q @ k.T * scale).softmax(1) @ v)
+
+
+@every_spread
+@pytest.mark.parametrize("head_size", shapes._FREEZING)
+@pytest.mark.parametrize("window", [None, 200])
+def test_a_prompts_attention(head_size, window, spread):
+    step = make_step([(20, 275)], heads=(1, 1, head_size))
+    step.q *= spread
+    attend = partial(launch_prefill, shape=shapes._FREEZING[head_size])
+    assert_close(step.run(attend, window), step.dense_reference(window))
+
+
+@pytest.mark.parametrize(("middle", "edge"), [(140, 400), (127, 200)])
+def test_a_higher_peak_at_a_windows_edge_hides_no_overflow(middle, edge):
+    """The sums would decay to NaN, or the total to something harmless beside infinite values."""
+    step = make_step([(20, 275)], heads=(1, 1, 128))
+    step.q.fill_(1)
+    ((_, keys, values),) = step.sequences
+    keys.zero_()
+    for position, log2_score in (150, middle), (80, edge):
+        keys[position] = log2_score / (LOG2_E * step.scale * 128)
+    values[150] = 8
+    positions = torch.arange(275, device=DEVICE)
+    places = step.batch.pages[positions // PAGE_SIZE], slice(None), positions % PAGE_SIZE
+    step.keys[places], step.values[places] = keys, values
+    attend = partial(launch_prefill, shape=shapes._FREEZING[128])
+    assert_close(step.run(attend, 200), step.dense_reference(200))
