@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont
 
-from mmserve.client import Client, chat_body, data_url, user_turn
+from mmserve.client.bodies import chat_body, data_url, user_turn
+from mmserve.client.client import Client
 from mmserve.json_objects import closed_object
 
 _MOST_TOKENS = 250

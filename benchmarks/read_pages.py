@@ -13,7 +13,8 @@ import uuid
 from pathlib import Path
 from typing import NamedTuple
 
-from mmserve.client import Client, chat_body, data_url, user_turn
+from mmserve.client.bodies import chat_body, data_url, user_turn
+from mmserve.client.client import Client
 from mmserve_vision.paging import USUAL_DPI, Drawing
 from mmserve_vision.pdf import Pdf
 

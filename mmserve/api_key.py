@@ -13,7 +13,6 @@ from mmserve.callers import ANYBODY, Key
 from mmserve.errors import StartupError
 from mmserve.settings import KEY_VARIABLES, Settings
 
-_SECRET = re.compile(r"[!-~]+")
 _NAME = re.compile(r"[\w.@-]{1,64}")
 _UNUSABLE = "is empty, or holds a space, a line break or a non-ASCII character"
 
@@ -21,6 +20,11 @@ _UNUSABLE = "is empty, or holds a space, a line break or a non-ASCII character"
 class _Entry(msgspec.Struct, forbid_unknown_fields=True):
     key: str
     admin: bool = False
+
+
+def is_sendable(key: str) -> bool:
+    """Whether a header can carry it."""
+    return bool(re.fullmatch(r"[!-~]+", key))
 
 
 def inherited_key() -> str | None:
@@ -32,7 +36,7 @@ def take_key(given: str | None) -> str | None:
     for name in KEY_VARIABLES:
         os.environ.pop(name, None)  # the children have no use for it
     # An empty key is a secret that failed to arrive, and must not leave the server open.
-    if key is not None and not _SECRET.fullmatch(key):
+    if key is not None and not is_sendable(key):
         raise StartupError(f"the API key (--api-key, ${' or $'.join(KEY_VARIABLES)}) {_UNUSABLE}")
     return key
 
@@ -69,7 +73,7 @@ class Keyring:
             raise ValueError(f"{place} should be {form}") from None
         if not _NAME.fullmatch(name):
             raise ValueError(f"the name of {place} should be 1 to 64 letters, digits or _.@-")
-        if not _SECRET.fullmatch(entry.key):
+        if not is_sendable(entry.key):
             raise ValueError(f"the key of {place} {_UNUSABLE}")
         if self.find(entry.key.encode()):
             raise ValueError(f"the key of {place} is also that of an earlier one, or of --api-key")

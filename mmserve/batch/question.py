@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from mmserve.client import data_url, valid_unicode
+from mmserve.client.bodies import data_url, image_part, schema_format, valid_unicode, video_part
 
 JSON_TOKENS = 1024
 """The least default length for JSON, which is worth nothing if cut short."""
@@ -21,9 +21,7 @@ class Media(NamedTuple):
 
     def part(self, detail: str) -> dict[str, Any]:
         url = data_url(self.content, self.name)
-        if self.is_video:
-            return {"type": "video_url", "video_url": {"url": url}}
-        return {"type": "image_url", "image_url": {"url": url, "detail": detail}}
+        return video_part(url) if self.is_video else image_part(url, detail)
 
 
 class Question(NamedTuple):
@@ -58,8 +56,7 @@ class Question(NamedTuple):
         system = [{"role": "system", "content": valid_unicode(self.system)}] if self.system else []
         body: dict[str, Any] = {"model": self.adapter or model, "messages": [*system, turn]}
         if self.json_schema:
-            wanted = {"name": "answer", "schema": self.json_schema}
-            body["response_format"] = {"type": "json_schema", "json_schema": wanted}
+            body["response_format"] = schema_format(self.json_schema)
         if default_max_tokens and self.json_schema:
             default_max_tokens = max(default_max_tokens, JSON_TOKENS)
         extra = self.extra_body or {}

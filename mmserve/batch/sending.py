@@ -12,7 +12,8 @@ from mmserve.batch.output import Error, Response, Result
 from mmserve.batch.replies import blames_a_field, ending, first_text, is_an_error, model_of
 from mmserve.batch.rows import Row
 from mmserve.batch.weights import Weights
-from mmserve.client import CallFailed, Client, error_reason
+from mmserve.client.client import Client
+from mmserve.client.replies import CallFailed, error_reason
 
 _BYTES_IN_FLIGHT = 256 << 20
 _PAUSES = (0.5, 1, 2, 4, 8, 16)

@@ -1,6 +1,7 @@
 """Which weights answer a job, so that no output mixes those of two models."""
 
-from mmserve.client import Client, ModelInfo
+from mmserve.client.client import Client
+from mmserve.client.replies import ModelInfo
 from mmserve.errors import StartupError
 
 

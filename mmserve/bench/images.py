@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 
 from mmserve.bench.workloads import Picture
-from mmserve.client import data_url
+from mmserve.client.bodies import data_url
 from mmserve.errors import StartupError
 from mmserve.image_folder import list_folder
 

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 
 from mmserve.bench.workloads import Workload
-from mmserve.client import Usage
+from mmserve.client.replies import Usage
 
 
 @dataclass

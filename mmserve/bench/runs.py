@@ -14,7 +14,8 @@ from mmserve.bench.images import DrawnImages, Images
 from mmserve.bench.results import Result, Trace, summarise
 from mmserve.bench.visits import Visit, Wording, write_visit
 from mmserve.bench.workloads import Workload
-from mmserve.client import CallFailed, Client
+from mmserve.client.client import Client
+from mmserve.client.replies import CallFailed
 
 _WARM_UP_TOKENS = 4
 

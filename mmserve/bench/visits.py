@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from mmserve.bench.images import Images
 from mmserve.bench.workloads import Workload
-from mmserve.client import chat_body, user_turn
+from mmserve.client.bodies import chat_body, schema_format, user_turn
 
 # Not the server's own answer, so that bodies can be made beforehand, alike for every server.
 _EARLIER_ANSWER = {"role": "assistant", "content": "I pressed the button at the upper right."}
@@ -42,8 +42,7 @@ def write_visit(wording: Wording, workload: Workload, questions: int, images: Im
 def _fields(workload: Workload, ignore_eos: bool) -> dict[str, Any]:
     fields: dict[str, Any] = {"max_tokens": workload.output_tokens, **workload.sampling}
     if workload.schema:
-        named = {"name": workload.name, "schema": workload.schema}
-        fields["response_format"] = {"type": "json_schema", "json_schema": named}
+        fields["response_format"] = schema_format(workload.schema, workload.name)
     elif ignore_eos:
         fields["ignore_eos"] = True
     return fields

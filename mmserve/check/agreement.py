@@ -9,7 +9,7 @@ import torch
 
 from mmserve.check.cases import Case
 from mmserve.check.oracle import Oracle
-from mmserve.client import CallFailed, error_reason
+from mmserve.client.replies import CallFailed, error_reason
 from mmserve.errors import StartupError
 from mmserve.launcher import launch
 from mmserve.models.loading.hub import fetch, read_json

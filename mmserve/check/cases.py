@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from mmserve.client import data_url
+from mmserve.client.bodies import data_url
 from mmserve.demo import SAMPLES
 from mmserve.errors import StartupError
 from mmserve.settings import Settings

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from mmserve import __version__
-from mmserve.client import CallFailed
+from mmserve.client.replies import CallFailed
 from mmserve.errors import StartupError
 
 _COMMANDS = ("serve", "ask", "batch", "demo", "bench", "drill", "check")

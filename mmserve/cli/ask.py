@@ -11,16 +11,9 @@ from rich.console import Console
 
 from mmserve.cli.connection import add_server_choice, own_server, running_server
 from mmserve.cli.flags import count, read_settings, temperature
-from mmserve.client import (
-    ANSWER_TOKENS,
-    THINKING_TOKENS,
-    CallFailed,
-    Client,
-    Connect,
-    chat_body,
-    data_url,
-    user_turn,
-)
+from mmserve.client.bodies import chat_body, data_url, user_turn
+from mmserve.client.client import ANSWER_TOKENS, THINKING_TOKENS, Client, Connect
+from mmserve.client.replies import CallFailed
 from mmserve.errors import StartupError
 from mmserve_vision.formats import recognise
 

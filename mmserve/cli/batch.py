@@ -25,7 +25,8 @@ from mmserve.cli.connection import add_server_choice, own_server, running_server
 from mmserve.cli.extras import require
 from mmserve.cli.flags import count, read_settings, repeat_flags
 from mmserve.cli.output_files import writable_file
-from mmserve.client import CallFailed, Connect
+from mmserve.client.client import Connect
+from mmserve.client.replies import CallFailed
 from mmserve.errors import StartupError
 from mmserve.sockets import allow_many_connections
 

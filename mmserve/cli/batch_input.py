@@ -20,7 +20,7 @@ from mmserve.batch.request_file import RequestFile
 from mmserve.batch.rows import Source
 from mmserve.cli.extras import require
 from mmserve.cli.flags import count, temperature
-from mmserve.client import ANSWER_TOKENS, THINKING_TOKENS
+from mmserve.client.client import ANSWER_TOKENS, THINKING_TOKENS
 from mmserve.errors import StartupError
 from mmserve.image_folder import Kind, head_of, kind_of, list_folder
 

@@ -22,7 +22,7 @@ from mmserve.cli.connection import add_url, named_or_default
 from mmserve.cli.extras import require
 from mmserve.cli.flags import count, reader
 from mmserve.cli.output_files import writable_file, write_json
-from mmserve.client import valid_unicode
+from mmserve.client.bodies import valid_unicode
 from mmserve.errors import StartupError
 from mmserve.sockets import allow_many_connections
 

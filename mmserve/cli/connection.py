@@ -8,7 +8,8 @@ from functools import partial
 
 from mmserve.api_key import inherited_key
 from mmserve.cli.flags import add_settings, own_flags, repeat_flags
-from mmserve.client import Client, Connect, require_ours
+from mmserve.client.client import Client, Connect
+from mmserve.client.port_owner import require_ours
 from mmserve.errors import StartupError
 from mmserve.launcher import launch
 from mmserve.settings import KEY_VARIABLE, Settings

@@ -6,7 +6,9 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from mmserve.client import CallFailed, Client, Connect, Sight, Usage, chat_body
+from mmserve.client.bodies import chat_body
+from mmserve.client.client import Client, Connect
+from mmserve.client.replies import CallFailed, Sight, Usage
 from mmserve.demo.chat import Options, Turn
 from mmserve.demo.failures import OUR_FAULT, Failure, explain, unreadable
 from mmserve.demo.request import BadOption, Json, Prompt, response_format, with_data

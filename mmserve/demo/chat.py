@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from mmserve.client import ImageRegions, VideoFrames
+from mmserve.client.replies import ImageRegions, VideoFrames
 from mmserve.demo.failures import Failure
 from mmserve.demo.files import File
 

@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from mmserve.client import CallFailed
+from mmserve.client.replies import CallFailed
 
 
 class Failure(NamedTuple):

@@ -4,7 +4,7 @@ from typing import Any
 
 import gradio as gr
 
-from mmserve.client import ANSWER_TOKENS
+from mmserve.client.client import ANSWER_TOKENS
 from mmserve.demo.chat import Options
 from mmserve.demo.views import render
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import msgspec
 
-from mmserve.client import CallFailed, Sight, data_url
+from mmserve.client.bodies import data_url, image_part, schema_format, video_part
+from mmserve.client.replies import CallFailed, Sight
 from mmserve.demo.chat import Options, Seen, Turn, refusals
 from mmserve.demo.files import File
 from mmserve_vision.formats import BadImage
@@ -94,7 +95,7 @@ def response_format(schema: str) -> Json:
         parsed = msgspec.json.decode(schema, type=dict)
     except (msgspec.MsgspecError, RecursionError) as error:
         raise BadOption(f"The JSON schema under Settings cannot be read: {error}") from None
-    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": parsed}}
+    return schema_format(parsed)
 
 
 def fill(value: Any, data_of: Callable[[File], Any]) -> Any:
@@ -111,9 +112,7 @@ def with_data(fields: Json) -> Json:
 
 
 def _part(file: File, detail: str) -> Json:
-    if file.contents.kind == "video":
-        return {"type": "video_url", "video_url": {"url": file}}
-    return {"type": "image_url", "image_url": {"url": file, "detail": detail}}
+    return video_part(file) if file.contents.kind == "video" else image_part(file, detail)
 
 
 def _read_pages(text: str) -> Spans:

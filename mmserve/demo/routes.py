@@ -13,7 +13,7 @@ import msgspec
 from fastapi import APIRouter, HTTPException, Request, Response
 from fastapi.responses import FileResponse
 
-from mmserve.client import CallFailed
+from mmserve.client.replies import CallFailed
 from mmserve.demo import SAMPLES, STATIC
 from mmserve.demo.backend import Backend
 from mmserve.demo.chat import Chat, Chats, Options, Turn

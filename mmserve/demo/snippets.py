@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 from rich.pretty import pretty_repr
 
-from mmserve.client import api_root, data_url
+from mmserve.client.bodies import data_url
+from mmserve.client.client import api_root
 from mmserve.demo.files import File
 from mmserve.demo.request import Json, fill
 from mmserve.settings import KEY_VARIABLE

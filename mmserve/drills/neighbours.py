@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from mmserve.client import data_url
+from mmserve.client.bodies import data_url
 from mmserve.drills.scenarios import IMAGES, LAST_POISON
 from mmserve.drills.traffic import CHAT, question
 from mmserve.settings import MIB

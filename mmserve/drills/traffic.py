@@ -14,7 +14,8 @@ import httpx
 from msgspec import Struct
 from PIL import Image
 
-from mmserve.client import data_url, event_data
+from mmserve.client.bodies import data_url
+from mmserve.client.replies import event_data
 
 CHAT = "/v1/chat/completions"
 TOKENS_AROUND_A_FAULT = 16

@@ -16,7 +16,7 @@ from benchmarks.write_pages import new_page
 from mmserve import __version__
 from mmserve.bench.results import Trace, summarise
 from mmserve.bench.workloads import WORKLOADS
-from mmserve.client import Usage
+from mmserve.client.replies import Usage
 from tests.cli.commands import HOUSE, refusal, run
 from tests.cli.peers import DONE, Refusal, answer, ending, event, piece
 

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from mmserve.cli import main
-from mmserve.client import data_url, user_turn
+from mmserve.client.bodies import data_url, user_turn
 from tests import CHECKOUT
 
 HOUSE = CHECKOUT / "assets" / "house.png"

@@ -3,7 +3,9 @@ import threading
 
 import pytest
 
-from mmserve.client import CallFailed, Client, api_root, chat_body
+from mmserve.client.bodies import chat_body
+from mmserve.client.client import Client, api_root
+from mmserve.client.replies import CallFailed
 from tests.cli.peers import DONE, Refusal, answer, ending, event, piece
 
 

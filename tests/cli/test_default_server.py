@@ -7,7 +7,7 @@ import pytest
 
 from mmserve.batch import sending
 from mmserve.cli import connection
-from mmserve.port_owner import stranger_at
+from mmserve.client.port_owner import stranger_at
 from tests.cli.commands import HOUSE, refusal, run
 from tests.cli.peers import Refusal
 

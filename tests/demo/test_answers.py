@@ -9,7 +9,7 @@ import sys
 import pytest
 from playwright.sync_api import expect
 
-from mmserve.client import ImageRegions
+from mmserve.client.replies import ImageRegions
 from mmserve.demo.answers import columns
 from mmserve.demo.boxes import Box, find_boxes
 from mmserve.demo.chat import Seen

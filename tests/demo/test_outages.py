@@ -6,7 +6,7 @@ import time
 from anyio.from_thread import start_blocking_portal
 from playwright.sync_api import expect
 
-from mmserve.client import Client
+from mmserve.client.client import Client
 from mmserve.demo.backend import Backend
 from mmserve.demo.chat import Chats, Options, Turn
 from mmserve.demo.files import Files

@@ -16,7 +16,7 @@ import pytest
 from PIL import Image
 
 from mmserve import Convicted, Engine, InvalidRequest, StartupError, Unavailable
-from mmserve.client import data_url
+from mmserve.client.bodies import data_url
 from mmserve.library.images import image_source
 from mmserve.request import Source
 from mmserve.settings import Settings

@@ -8,9 +8,32 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
+from typing import Any
+
+from mmserve.client.replies import CallFailed
 
 _TABLES = Path("/proc/net/tcp"), Path("/proc/net/tcp6")
 _LISTENING = "0A"
+
+
+def require_ours(host: str, port: int) -> None:
+    """Call it once connected, and before anything is sent."""
+    if stranger := stranger_at(host, port):
+        raise CallFailed(
+            f"the server on port {port} is run by {stranger}, so nothing is sent to it; "
+            f"if you trust it, name it with --url {host}:{port}"
+        )
+
+
+async def check_connection(event: str, details: dict[str, Any]) -> None:
+    """httpx's `trace` hook. It checks each, since a port can change hands while a command runs."""
+    if event == "connection.connect_tcp.complete":
+        stream = details["return_value"]
+        try:
+            require_ours(*stream.get_extra_info("server_addr")[:2])
+        except CallFailed:
+            await stream.aclose()
+            raise
 
 
 def stranger_at(host: str, port: int) -> str | None:

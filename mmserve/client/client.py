@@ -1,140 +1,37 @@
-"""A small streaming client for any server that speaks OpenAI's chat protocol."""
+"""The connection to a server, and the routes that the commands call."""
 
 import ipaddress
-import mimetypes
 import re
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import cache
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import httpx
 import msgspec
-import pybase64
 
-from mmserve.port_owner import stranger_at
-from mmserve_vision.formats import recognise
+from mmserve.api_key import is_sendable
+from mmserve.client.port_owner import check_connection
+from mmserve.client.replies import (
+    CallFailed,
+    Delta,
+    ModelInfo,
+    ModelList,
+    ServerInfo,
+    Sight,
+    error_reason,
+    event_data,
+    read_delta,
+)
 
 ANSWER_TOKENS = 256
 THINKING_TOKENS = 8192
 
 _CONNECT_SECONDS = 10
-_QUOTED_CHARACTERS = 300
-_MIME_TYPES = {"JPEG 2000": "image/jp2", "PDF": "application/pdf"}
 
 Info = TypeVar("Info", bound=msgspec.Struct)
 
 _tls = cache(httpx.create_ssl_context)  # reading the certificates is too slow to do per client
-
-
-class CallFailed(Exception):
-    """There is no complete answer. The message says why, for a person."""
-
-    def naming(self, *turns: Sequence[str]) -> str:
-        """The message, with these names for the images of each of a conversation's turns."""
-        message = str(self)
-        for turn, images in enumerate(turns):
-            for position, image in enumerate(images):
-                message = message.replace(f"messages[{turn}].content[{position}].image_url", image)
-        return message
-
-
-class Usage(msgspec.Struct):
-    prompt_tokens: int
-    completion_tokens: int
-
-
-class Delta(NamedTuple):
-    text: str
-    finish_reason: str | None
-    usage: Usage | None
-    thought: str = ""
-
-
-class ModelInfo(msgspec.Struct, frozen=True):
-    """What mmserve tells of its model. Other servers leave the defaults."""
-
-    weights_fingerprint: str | None = None
-    adapter_fingerprints: dict[str, str] = {}
-    reasoning_parser: str | None = None
-    model_type: str | None = None
-
-
-class ServerInfo(msgspec.Struct, frozen=True):
-    device: str | None = None
-    context_length: int | None = None
-    max_total_num_tokens: int | None = None
-
-
-class ImageRegions(msgspec.Struct):
-    width: int
-    height: int
-    tokens: int
-    views: list[list[tuple[int, int, int, int]]]
-    resized: list[tuple[int, int]] = []
-
-
-class VideoFrames(msgspec.Struct):
-    frames: list[int]
-    resized: tuple[int, int]
-    tokens: int
-
-
-class Sight(msgspec.Struct):
-    images: list[ImageRegions]
-    videos: list[VideoFrames] = []
-
-
-class _Content(msgspec.Struct):
-    content: str | None = None
-    reasoning_content: str | None = None
-    reasoning: str | None = None
-
-
-class _Choice(msgspec.Struct):
-    delta: _Content | None = None
-    finish_reason: str | None = None
-
-
-class _Event(msgspec.Struct):
-    choices: list[_Choice] | None = None
-    usage: Usage | None = None
-    error: Any = None
-    object: str | None = None
-
-
-class _Model(msgspec.Struct):
-    id: str
-
-
-class _Models(msgspec.Struct):
-    data: list[_Model]
-
-
-_read_event = msgspec.json.Decoder(_Event).decode
-
-
-def data_url(content: bytes, name: str) -> str:
-    if format := recognise(content):
-        kind = _MIME_TYPES.get(format, f"image/{format.lower()}")
-    else:
-        kind = mimetypes.guess_type(name)[0] or "application/octet-stream"
-    return f"data:{kind};base64,{pybase64.b64encode_as_string(content)}"
-
-
-def valid_unicode(text: str) -> str:
-    """A command line's undecodable bytes arrive as surrogates, which UTF-8 cannot carry."""
-    return text.encode(errors="replace").decode()
-
-
-def user_turn(images: Sequence[str], text: str, detail: str = "auto") -> dict[str, Any]:
-    parts = [{"type": "image_url", "image_url": {"url": url, "detail": detail}} for url in images]
-    return {"role": "user", "content": [*parts, {"type": "text", "text": valid_unicode(text)}]}
-
-
-def chat_body(model: str, messages: Sequence[dict[str, Any]], **fields: Any) -> bytes:
-    streaming = {"stream": True, "stream_options": {"include_usage": True}}
-    return msgspec.json.encode({"model": model, "messages": messages, **streaming, **fields})
 
 
 def api_root(url: str) -> httpx.URL:
@@ -164,7 +61,7 @@ class Client:
 
         With `yields`, its calls wait for the same user's others.
         """
-        self._extensions = {"trace": _check_connection} if must_be_ours else {}
+        self._extensions = {"trace": check_connection} if must_be_ours else {}
         self._root, self._timeout = api_root(url), timeout
         self.url = str(self._root.copy_with(userinfo=b"")).removesuffix("/v1")
         headers = {"content-type": "application/json"}
@@ -173,7 +70,7 @@ class Client:
         if not keep_alive:
             headers["connection"] = "close"
         if api_key:
-            if not re.fullmatch(r"[!-~]+", api_key):
+            if not is_sendable(api_key):
                 raise CallFailed("the API key holds a space, a line break or a non-ASCII character")
             headers["authorization"] = f"Bearer {api_key}"
         self._http = httpx.AsyncClient(
@@ -197,7 +94,7 @@ class Client:
     async def models(self) -> list[str]:
         async with self._call("GET", "models") as response:
             with suppress(msgspec.MsgspecError):
-                if listed := msgspec.json.decode(await response.aread(), type=_Models).data:
+                if listed := msgspec.json.decode(await response.aread(), type=ModelList).data:
                     return [model.id for model in listed]
         raise CallFailed(f"{self.url} lists no model; is it an OpenAI-compatible server?")
 
@@ -240,7 +137,7 @@ class Client:
         async with self._call("POST", "chat/completions", body) as response:
             async for data in event_data(response):
                 if data != b"[DONE]":
-                    delta = _read_delta(data)
+                    delta = read_delta(data)
                     finished |= bool(delta.finish_reason)
                     yield delta
         if not finished:
@@ -277,62 +174,6 @@ class Client:
 
 Connect = Callable[..., Client]
 """Makes clients of one server. It takes the arguments that follow the key."""
-
-
-def require_ours(host: str, port: int) -> None:
-    """Call it once connected, and before anything is sent."""
-    if stranger := stranger_at(host, port):
-        raise CallFailed(
-            f"the server on port {port} is run by {stranger}, so nothing is sent to it; "
-            f"if you trust it, name it with --url {host}:{port}"
-        )
-
-
-async def _check_connection(event: str, details: dict[str, Any]) -> None:
-    """Each new one, since a port can change hands while a command runs."""
-    if event == "connection.connect_tcp.complete":
-        stream = details["return_value"]
-        try:
-            require_ours(*stream.get_extra_info("server_addr")[:2])
-        except CallFailed:
-            await stream.aclose()
-            raise
-
-
-async def event_data(response: httpx.Response) -> AsyncIterator[bytes]:
-    # httpx's own lines would also end at U+2028 and its like, which JSON leaves unescaped.
-    rest = b""
-    async for block in response.aiter_bytes():
-        *lines, rest = (rest + block).split(b"\n")
-        for line in lines:
-            if line.startswith(b"data:"):
-                yield line[5:].strip()
-
-
-def _read_delta(data: bytes) -> Delta:
-    try:
-        event = _read_event(data)
-    except (msgspec.MsgspecError, UnicodeDecodeError) as error:
-        raise CallFailed(f"the stream holds an unreadable event: {error}") from None
-    if event.error or event.object == "error":
-        raise CallFailed(f"{error_reason(data)} (during the stream)")
-    choice = event.choices[0] if event.choices else _Choice()
-    if choice.finish_reason in ("abort", "error"):  # how vLLM and SGLang end a failed request
-        raise CallFailed(f"the server ended the answer with '{choice.finish_reason}'")
-    new = choice.delta or _Content()
-    thought = new.reasoning_content or new.reasoning or ""
-    return Delta(new.content or "", choice.finish_reason, event.usage, thought)
-
-
-def error_reason(body: bytes) -> str:
-    """Servers put it under `error`, `message` or `detail`, or one in another."""
-    reason: Any = body.decode(errors="replace")
-    with suppress(ValueError):
-        reason = msgspec.json.decode(reason)
-    for key in ("error", "message", "detail"):
-        if isinstance(reason, dict):
-            reason = reason.get(key) or reason
-    return " ".join(str(reason).split())[:_QUOTED_CHARACTERS]
 
 
 def _describe(error: Exception) -> str:

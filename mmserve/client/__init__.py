@@ -1,0 +1,1 @@
+"""What the commands need to call any server that speaks OpenAI's chat protocol."""
