@@ -43,7 +43,7 @@ def linear(x: Tensor, weight: Tensor | Narrowed, bias: Tensor | None = None) -> 
     """x @ weight.T + bias, for [rows, inputs] and [outputs, inputs]."""
     if isinstance(weight, Narrowed):
         product = torch.ops.quantized.linear_dynamic_fp16(x, weight.packed).mul_(weight.scale)
-    elif shape := thin_shape(x, weight):
+    elif shape := thin_shape(x, weight, bias):
         return _thin_linear(x, weight, bias, shape)
     elif x.is_cuda or len(x) not in _FEW_ROWS:
         return functional.linear(x, weight, bias)

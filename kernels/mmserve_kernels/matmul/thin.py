@@ -25,16 +25,22 @@ THIN_SHAPES = {
 _BYTES_AHEAD = 8 << 20  # about what the memory delivers between two products
 
 
-def thin_shape(x: Tensor, weight: Tensor) -> MatmulShape | None:
+def thin_shape(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> MatmulShape | None:
     """None if the product is for the library, as are those of twins, which must need no kernel."""
-    rows, limits = len(x), device_limits(x.device)
-    if not (limits.is_like_hopper and 0 < rows <= max(THIN_SHAPES) and x.itemsize == 2):
+    if not device_limits(x.device).is_like_hopper or uses_twins():
         return None
-    if uses_twins() or x.shape[1:] != weight.shape[1:] or x.dtype != weight.dtype:
-        return None
-    if x.shape[1] % 16 or x.stride(1) != 1 or not weight.is_contiguous() or weight.data_ptr() % 16:
-        return None
-    return next(shape for most, shape in THIN_SHAPES.items() if rows <= most)
+    shape = next((shape for most, shape in THIN_SHAPES.items() if 0 < len(x) <= most), None)
+    return shape if shape and _suits_kernel(x, weight, bias) else None
+
+
+def _suits_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """It is told no stride but that of the rows of `x`, and would not notice a mismatch."""
+    if x.itemsize != 2 or x.dtype != weight.dtype or x.shape[1:] != weight.shape[1:]:
+        return False
+    if bias is not None and (bias.shape != weight.shape[:1] or not bias.is_contiguous()):
+        return False
+    is_aligned = x.shape[1] % 16 == 0 and weight.data_ptr() % 16 == 0  # or the prefetch faults
+    return is_aligned and x.stride(1) == 1 and weight.is_contiguous()
 
 
 def launch_thin(

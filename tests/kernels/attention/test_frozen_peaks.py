@@ -1,6 +1,7 @@
 """The shapes that keep the peak of their first keys, with scores that stay near it or soar."""
 
 from functools import partial
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from mmserve_kernels.attention import segments, shapes
 from mmserve_kernels.attention.prefill import launch_prefill
 from mmserve_kernels.attention.softmax import LOG2_E
 from mmserve_kernels.device import device_limits
+from tests.kernels.ahead_of_time import GPUS
 from tests.kernels.attention.test_paged import PAGE_SIZE, make_step
 from tests.kernels.precision import DEVICE, SERVING_DTYPE, normal
 
@@ -48,6 +50,37 @@ def test_a_prompts_attention(head_size, window, spread):
     step.q *= spread
     attend = partial(launch_prefill, shape=shapes._FREEZING[head_size])
     assert_close(step.run(attend, window), step.dense_reference(window))
+
+
+@pytest.mark.parametrize("window", [1, 20, 100])
+def test_queries_may_see_nothing_of_the_first_blocks(window):
+    """A short window hides whole blocks from some queries, which leaves those with no peak."""
+    step = make_step([(70, 200)], heads=(1, 1, 128))
+    step.q *= 64
+    attend = partial(launch_prefill, shape=shapes._FREEZING[128])
+    assert_close(step.run(attend, window), step.dense_reference(window))
+
+
+def test_a_nan_query_hides_no_overflow_of_its_neighbours():
+    step = make_step([(20, 275)], heads=(1, 1, 128))
+    step.q *= 64
+    step.q[0] = torch.nan
+    out = step.run(partial(launch_prefill, shape=shapes._FREEZING[128]))
+    assert out[0].isnan().all()
+    assert_close(out[1:], step.dense_reference()[1:])
+
+
+@pytest.mark.parametrize("capability", GPUS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_only_bfloat16_on_hopper_freezes(monkeypatch, capability, dtype):
+    """Weights of up to 2**64 would be infinite in float16, and nothing would notice."""
+    limits, launch = GPUS[capability], Mock()
+    monkeypatch.setattr(segments, "device_limits", lambda _: limits)
+    monkeypatch.setattr(segments, "launch_segments", launch)
+    qkv = torch.empty(1, 3, 1, 72, dtype=dtype)
+    segments.segment_attention_triton(qkv, segments.Segments.of(np.array([1]), qkv.device))
+    for shape in launch.call_args.args[-1], shapes.prefill_shape(128, dtype, limits):
+        assert shape.freezes == (capability == 90 and dtype == torch.bfloat16)
 
 
 @pytest.mark.parametrize(("middle", "edge"), [(140, 400), (127, 200)])

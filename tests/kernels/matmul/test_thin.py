@@ -1,10 +1,10 @@
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
 
-from mmserve_kernels import fallback
-from mmserve_kernels.matmul import thin
+from mmserve_kernels import chain, fallback
+from mmserve_kernels.matmul import thin, tiles
 from mmserve_kernels.matmul.linear import linear
 from tests.kernels.ahead_of_time import GPUS
 from tests.kernels.precision import DEVICE, assert_product_is_close, normal
@@ -31,9 +31,46 @@ def test_the_product_is_right_at_every_edge(rows, inputs, outputs):
     assert_product_is_close(linear(x, weight, bias), expected.to(DTYPE))
 
 
-def test_a_weight_with_gaps_between_its_rows_is_read_as_it_lies():
-    x, weight = normal(2, 64, dtype=DTYPE), normal(32, 128, dtype=DTYPE, seed=1)[:, :64]
+@pytest.mark.parametrize(
+    "layout",
+    [
+        lambda x, weight, bias: (x[:, :64], weight[:32, :64], None),
+        lambda x, weight, bias: (x, weight.T, None),
+        lambda x, weight, bias: (x[:, ::2], weight.view(-1, 64)[:32], None),
+        lambda x, weight, bias: (x[:, 3:67], weight.view(-1, 64)[:32], bias[1:33]),
+        lambda x, weight, bias: (x[:1].expand(2, -1), weight[:32], None),
+        lambda x, weight, bias: (x, weight[:32], bias[:64:2]),
+        lambda x, weight, bias: (x, weight[:32], bias[:1]),
+    ],
+    ids=["gaps", "transposed", "stepped", "unaligned", "one row", "stepped bias", "one bias"],
+)
+def test_operands_are_read_as_they_lie(layout):
+    shapes = (2, 128), (128, 128), (128,)
+    x, weight, bias = layout(*(normal(*s, dtype=DTYPE, seed=n) for n, s in enumerate(shapes)))
+    expected = x.double() @ weight.double().T + (0 if bias is None else bias)
+    assert_product_is_close(linear(x, weight, bias), expected.to(DTYPE))
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="only the interpreter shows the addresses")
+@pytest.mark.parametrize("rows", [1, 9])
+@pytest.mark.parametrize(("inputs", "outputs"), [(48, 1), (576, 70), (1360, 130)])
+def test_the_prefetch_is_aligned_and_stays_in_the_weight(monkeypatch, rows, inputs, outputs):
+    """On a GPU anything else may fault, and end the worker."""
+    fetched = []
+
+    def prefetch(starts, size):
+        fetched.extend((int(start), size.handle.data.item()) for start in starts.handle.data)
+
+    monkeypatch.setattr(thin, "_prefetch", prefetch)
+    monkeypatch.setattr(chain, "cuda", Mock())
+    for module in chain, tiles:
+        monkeypatch.setattr(module, "device_limits", lambda _: GPUS[90])
+    x, weight = normal(rows, inputs, dtype=DTYPE), normal(outputs, inputs, dtype=DTYPE, seed=1)
     assert_product_is_close(linear(x, weight), (x.double() @ weight.double().T).to(DTYPE))
+    assert fetched
+    for start, size in fetched:
+        assert start % 16 == size % 16 == 0
+        assert weight.data_ptr() <= start < start + size <= weight.data_ptr() + weight.nbytes
 
 
 def test_a_weight_that_the_prefetch_would_fault_on_is_left_to_the_library():
