@@ -38,14 +38,9 @@ from mmserve.service import Service
 _METHODS = ["GET", "POST", "DELETE"]
 _SCHEMAS: list[type[BaseModel]] = [
     *(GenerateRequest, ChatRequest, CompletionRequest, ResponseRequest, TokenizeRequest),
-    *(
-        DetokenizeRequest,
-        AbortRequest,
-        LoadAdapter,
-        UnloadAdapter,
-        *SEARCH_SCHEMAS,
-        *ANTHROPIC_SCHEMAS,
-    ),
+    *(DetokenizeRequest, AbortRequest, LoadAdapter, UnloadAdapter),
+    *SEARCH_SCHEMAS,
+    *ANTHROPIC_SCHEMAS,
 ]
 
 

@@ -8,7 +8,8 @@ from typing import Any, cast
 
 from mmserve.api.fields.constraints import GrammarFields, Option, one_constraint
 from mmserve.api.fields.options import CoreOptions, read_options
-from mmserve.api.fields.schema import Count, DetailName, ListOf, Schema, TopLogprobCount, detail_of
+from mmserve.api.fields.processing import DetailName, detail_of
+from mmserve.api.fields.schema import Count, ListOf, Schema, TopLogprobCount
 from mmserve.api.fields.thinking import ThinkingOptions
 from mmserve.api.fields.validation import validate
 from mmserve.api.openai.messages import Conversation, Messages

@@ -53,7 +53,7 @@ class _Gauges(Collector):
         service, supervisor = self._service, self._service.supervisor
         load, replicas = supervisor.load, supervisor.replicas
         pages = sum(replica.plan.pages for replica in replicas if replica.plan)
-        spares = sum(
+        standbys = sum(
             bool(manager.standby and manager.standby.is_warm) for manager in service.fleet.managers
         )
         # The engine's own queue misses those whose images are being decoded, or whose worker died.
@@ -70,7 +70,7 @@ class _Gauges(Collector):
             ("mmserve_image_tiles_in_use", "Tiles that requests hold", load.feature_tiles_in_use),
             ("mmserve_quarantined_requests", "Requests now refused", len(supervisor.quarantine)),
             ("mmserve_worker_ready", "Replicas whose worker serves", len(supervisor.serving)),
-            ("mmserve_standby_ready", "Replicas whose spare is warm", spares),
+            ("mmserve_standby_ready", "Replicas whose standby is warm", standbys),
         ):
             yield GaugeMetricFamily(name, meaning, value)
         live = GaugeMetricFamily("mmserve_replica_requests", "Live requests", labels=["replica"])

@@ -11,7 +11,7 @@ from mmserve.api.fields.parts import FEW_PARTS
 from mmserve.api.fields.schema import Count, ListOf, Schema
 from mmserve.api.fields.sizes import refuse_large
 from mmserve.api.fields.thinking import Effort, ThinkingOptions
-from mmserve.api.fields.tool_set import Function, Parameters, Pick, ToolName, ToolSet
+from mmserve.api.fields.tool_set import FEW_TOOLS, Function, Parameters, Pick, ToolName, ToolSet
 from mmserve.api.http import wire
 from mmserve.errors import InvalidRequest
 from mmserve.intake.raw_request import FieldNames, ImageInput, RawRequest
@@ -75,7 +75,7 @@ class ContextManagement(Schema):
 class CountRequest(Options, ThinkingOptions):
     messages: Annotated[ListOf[Message], Field(min_length=1), FEW_PARTS]
     system: SystemPrompt = ""
-    tools: Annotated[ListOf[Tool], Field(max_length=1024)] = Field([])
+    tools: Annotated[ListOf[Tool], FEW_TOOLS] = Field([])
     tool_choice: ToolChoice = ToolChoice()
     output_config: OutputConfig = OutputConfig()
     output_format: TextFormat | None = None

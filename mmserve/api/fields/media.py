@@ -5,7 +5,8 @@ from typing import Annotated, Any
 from pydantic import ConfigDict, Field, model_validator
 from pydantic.json_schema import SkipJsonSchema
 
-from mmserve.api.fields.schema import DetailName, ListOf, Schema
+from mmserve.api.fields.processing import DetailName
+from mmserve.api.fields.schema import ListOf, Schema
 from mmserve.api.fields.validation import NOT_SUPPORTED, refused
 from mmserve.errors import InvalidRequest
 

@@ -7,14 +7,9 @@ from mmserve.api.fields.constraints import FormatFields
 from mmserve.api.fields.media import refuse_loose_media
 from mmserve.api.fields.naming import Naming
 from mmserve.api.fields.prediction import Prediction, predicted_text
-from mmserve.api.fields.schema import (
-    CacheSalt,
-    Count,
-    ProcessorOptions,
-    SamplingFields,
-    Seed,
-    joint_salt,
-)
+from mmserve.api.fields.processing import ProcessorOptions
+from mmserve.api.fields.sampling import SamplingFields
+from mmserve.api.fields.schema import CacheSalt, Count, Seed, joint_salt
 from mmserve.api.fields.validation import UNSUPPORTED_EVERYWHERE, refuse_unsupported, validate
 from mmserve.intake.raw_request import FieldNames, RawRequest
 from mmserve.service import Service

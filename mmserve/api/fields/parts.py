@@ -16,7 +16,8 @@ from pydantic import (
 from pydantic_core import InitErrorDetails, PydanticCustomError
 
 from mmserve.api.fields.media import ImageUrl, MediaPart, VideoUrl
-from mmserve.api.fields.schema import DetailName, ListOf, Schema, detail_of
+from mmserve.api.fields.processing import DetailName, detail_of
+from mmserve.api.fields.schema import ListOf, Schema
 from mmserve.api.fields.validation import refused
 from mmserve.errors import InvalidRequest
 from mmserve.intake.raw_request import ImageInput, VideoInput

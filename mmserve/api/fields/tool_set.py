@@ -34,6 +34,7 @@ def _takes_an_object(parameters: dict[str, Any]) -> dict[str, Any]:
 
 # Nothing that JSON would escape, or that a special token is made of.
 ToolName = Annotated[str, Field(pattern=r"^[\w .:/-]+$", max_length=128)]
+FEW_TOOLS = Field(max_length=1024)
 Parameters = Annotated[dict[str, Any], AfterValidator(_takes_an_object)]
 
 

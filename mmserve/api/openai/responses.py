@@ -16,13 +16,7 @@ from mmserve.api.fields.parts import (
     null_is_empty,
     read_parts,
 )
-from mmserve.api.fields.schema import (
-    Count,
-    ListOf,
-    Schema,
-    TopLogprobCount,
-    few_keys,
-)
+from mmserve.api.fields.schema import Count, ListOf, Schema, TopLogprobCount, few_keys
 from mmserve.api.fields.sizes import refuse_large
 from mmserve.api.fields.thinking import ThinkingOptions
 from mmserve.api.fields.tool_set import ToolSet

@@ -10,7 +10,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from mmserve.api.fields.media import refuse_loose_media
-from mmserve.api.fields.schema import ListOf, ProcessorOptions, Schema
+from mmserve.api.fields.processing import ProcessorOptions
+from mmserve.api.fields.schema import ListOf, Schema
 from mmserve.api.fields.validation import UNSUPPORTED_EVERYWHERE, refuse_unsupported, validate
 from mmserve.api.http import wire
 from mmserve.api.http.body import read_body

@@ -5,10 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from mmserve.api.fields.schema import ListOf, Schema
-from mmserve.api.fields.tool_set import Function, Mode, Pick, ToolSet
+from mmserve.api.fields.tool_set import FEW_TOOLS, Function, Mode, Pick, ToolSet
 from mmserve.text.tool_calls import ToolCall
-
-_FEW_TOOLS = Field(max_length=1024)
 
 
 def written_call(call: ToolCall, arguments: str) -> dict[str, Any]:
@@ -38,7 +36,7 @@ class ChatNamedTool(Schema):
 
 class ChatToolList(Schema):
     mode: Literal["auto", "required"]
-    tools: Annotated[ListOf[ChatNamedTool], _FEW_TOOLS]
+    tools: Annotated[ListOf[ChatNamedTool], FEW_TOOLS]
 
 
 class ChatAllowedTools(Schema):
@@ -51,7 +49,7 @@ class ChatAllowedTools(Schema):
 
 
 class ChatTools(Schema):
-    tools: Annotated[ListOf[ChatTool], _FEW_TOOLS] = Field([])
+    tools: Annotated[ListOf[ChatTool], FEW_TOOLS] = Field([])
     tool_choice: Mode | Annotated[ChatNamedTool | ChatAllowedTools, Field(discriminator="type")] = (
         "auto"
     )
@@ -81,14 +79,14 @@ class NamedTool(ToolType, FunctionName):
 class AllowedTools(Schema):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
-    tools: Annotated[ListOf[NamedTool], _FEW_TOOLS]
+    tools: Annotated[ListOf[NamedTool], FEW_TOOLS]
 
     def pick(self) -> Pick:
         return Pick(self.mode, [tool.name for tool in self.tools])
 
 
 class ResponseTools(Schema):
-    tools: Annotated[ListOf[FunctionTool], _FEW_TOOLS] = Field([])
+    tools: Annotated[ListOf[FunctionTool], FEW_TOOLS] = Field([])
     tool_choice: Mode | Annotated[NamedTool | AllowedTools, Field(discriminator="type")] = "auto"
     parallel_tool_calls: bool = True
 

@@ -9,7 +9,8 @@ from pydantic import AliasChoices, Field
 from mmserve.api.fields.media import refuse_loose_media
 from mmserve.api.fields.naming import Naming
 from mmserve.api.fields.parts import Media, by_kind
-from mmserve.api.fields.schema import CacheSalt, ProcessorOptions, joint_salt
+from mmserve.api.fields.processing import ProcessorOptions
+from mmserve.api.fields.schema import CacheSalt, joint_salt
 from mmserve.api.fields.validation import UNSUPPORTED_EVERYWHERE, refuse_unsupported, validate
 from mmserve.errors import InvalidRequest
 from mmserve.intake.limits import check_task

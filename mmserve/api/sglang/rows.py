@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from mmserve.api.fields.batches import is_batch
-from mmserve.api.fields.schema import detail_of, joint_salt
+from mmserve.api.fields.processing import detail_of
+from mmserve.api.fields.schema import joint_salt
 from mmserve.api.sglang.schema import GenerateRequest, ImageObject, SamplingParams
 from mmserve.errors import InvalidRequest
 from mmserve.intake.raw_request import FieldNames, ImageInput, Processing, RawRequest, VideoInput

@@ -7,15 +7,14 @@ from pydantic import ConfigDict, Field
 from mmserve.api.fields.batches import is_batch, refuse_long_batch
 from mmserve.api.fields.constraints import GrammarFields, one_constraint
 from mmserve.api.fields.media import VideoUrl
+from mmserve.api.fields.processing import DetailName, ProcessorOptions
+from mmserve.api.fields.sampling import SamplingFields
 from mmserve.api.fields.schema import (
     CacheSalt,
     Count,
-    DetailName,
     Labels,
     ListOf,
-    ProcessorOptions,
     RequestName,
-    SamplingFields,
     Schema,
     Seed,
     TopLogprobCount,

@@ -1,6 +1,6 @@
 """The manual leaves the fields' meanings to /docs."""
 
-from mmserve.api.fields.schema import SamplingFields
+from mmserve.api.fields.sampling import SamplingFields
 
 
 def test_the_fields_are_described(guarded):
