@@ -6,7 +6,7 @@ from functools import lru_cache
 from mmserve.grammar.match import Match
 from mmserve.intake.prepared_request import PreparedRequest
 from mmserve.ipc.masks import Ahead, Mask, Meanwhile
-from mmserve.text.reasoning import ThoughtParser
+from mmserve.text.thought_parser import ThoughtParser
 
 
 class Steering:

@@ -7,9 +7,10 @@ import codecs
 from typing import NamedTuple
 
 from mmserve.text.formats.registry import TOOL_FORMATS
-from mmserve.text.reasoning import Thought, ThoughtParser
+from mmserve.text.reasoning import Thought
 from mmserve.text.repetition import Loop
 from mmserve.text.stop_strings import StopStrings
+from mmserve.text.thought_parser import ThoughtParser
 from mmserve.text.tokenizer import Tokenizer
 from mmserve.text.tool_calls import CallPlace
 

@@ -10,13 +10,14 @@ from mmserve.api.fields.options import Options
 from mmserve.api.fields.parts import FEW_PARTS
 from mmserve.api.fields.schema import Count, ListOf, Schema
 from mmserve.api.fields.sizes import refuse_large
-from mmserve.api.fields.thinking import Effort, ThinkingOptions
+from mmserve.api.fields.thinking import ThinkingOptions
 from mmserve.api.fields.tool_set import FEW_TOOLS, Function, Parameters, Pick, ToolName, ToolSet
 from mmserve.api.http import wire
 from mmserve.errors import InvalidRequest
 from mmserve.intake.raw_request import FieldNames, ImageInput, RawRequest
 from mmserve.service import Service
 from mmserve.text.conversation import Chat
+from mmserve.text.reasoning import Effort
 
 UNSUPPORTED = ("container", "mcp_servers", "response_format", "logprobs", "prompt_logprobs")
 _FIELDS = FieldNames("messages", "messages", "max_tokens", "min_tokens", stop="stop_sequences")

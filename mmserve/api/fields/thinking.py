@@ -6,8 +6,7 @@ from pydantic import AfterValidator, Field
 
 from mmserve.api.fields.schema import Count, Schema, few_keys
 from mmserve.text.conversation import Variable
-
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+from mmserve.text.reasoning import Effort
 
 # Open models have no dial for it, so a lower effort is a shorter thought.
 _BUDGETS: dict[Effort | None, int] = {"minimal": 256, "low": 1024, "medium": 8192}
