@@ -13,9 +13,9 @@ def reuse_freed_memory() -> None:
 
     That measured half of the front's time for a 12-megapixel photo.
     """
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 16 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 128 << 20)
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_THRESHOLD, 16 << 20)
+    mallopt(_M_TRIM_THRESHOLD, 128 << 20)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ What a request caused is a 4xx, because clients and routers retry a 5xx and woul
 to every replica. What it did not cause is a 429 or a 503.
 """
 
-from mmserve.settings import Settings
+from mmserve.settings import Settings, flag_of
 
 
 class StartupError(Exception):
@@ -55,8 +55,8 @@ class InvalidRequest(RequestError):
 
 class OverLimit(InvalidRequest):
     def __init__(self, field: str, amount: str, settings: Settings, option: str) -> None:
-        limit, flag = getattr(settings, option), option.replace("_", "-")
-        super().__init__(field, f"{amount}, but the limit is {limit} (--{flag})")
+        limit = getattr(settings, option)
+        super().__init__(field, f"{amount}, but the limit is {limit} ({flag_of(option)})")
 
 
 class ContextOverflow(InvalidRequest):

@@ -8,6 +8,7 @@ from collections.abc import Container
 from typing import NamedTuple, NoReturn
 
 from mmserve.errors import StartupError
+from mmserve.settings import FAULT_FORMS
 
 _KINDS = ("raise", "oom", "nan", "assert", "exit", "hang", "scribble")
 _PLACES = ("sampler", "submit", "tower", "decoder", "upload", "adapter", "batch")
@@ -30,9 +31,7 @@ def parse_faults(descriptions: tuple[str, ...]) -> list[Fault]:
         match = _FORM.fullmatch(description)
         if not match or match[2] not in _ONLY_AT.get(match[1], (None, *_PLACES)):
             raise StartupError(
-                f"--inject-fault {description}: expected KIND:TOKEN_ID, KIND:sampler:TOKEN_ID, "
-                "KIND:submit:TOKEN_ID, KIND:tower:WIDTH, KIND:decoder:WIDTH, KIND:upload:WIDTH, "
-                "KIND:adapter:RANK or KIND:batch:ROWS, where KIND is one of "
+                f"--inject-fault {description}: expected {FAULT_FORMS}, where KIND is one of "
                 f"{', '.join(_KINDS)} (nan is only for a token, the tower or a batch, and "
                 "scribble for those and the sampler)"
             )

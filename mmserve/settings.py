@@ -10,6 +10,14 @@ KEY_VARIABLE = "MMSERVE_API_KEY"
 KEY_VARIABLES = (KEY_VARIABLE, "VLLM_API_KEY")
 MIB = 1 << 20
 MAX_LORA_RANK = 256
+FAULT_FORMS = (
+    "KIND:TOKEN_ID, KIND:sampler:TOKEN_ID, KIND:submit:TOKEN_ID, KIND:tower:WIDTH, "
+    "KIND:decoder:WIDTH, KIND:upload:WIDTH, KIND:adapter:RANK or KIND:batch:ROWS"
+)
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 def _flag(description: str, *aliases: str, **bounds: Any) -> Meta:
@@ -256,14 +264,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     drain_timeout: Annotated[
         float, _flag("seconds that running requests get after SIGTERM", ge=0)
     ] = 25
-    inject_fault: Annotated[
-        tuple[str, ...],
-        _flag(
-            "for drills: KIND:TOKEN_ID, KIND:sampler:TOKEN_ID, KIND:submit:TOKEN_ID, "
-            "KIND:tower:WIDTH, KIND:decoder:WIDTH, KIND:upload:WIDTH, KIND:adapter:RANK or "
-            "KIND:batch:ROWS"
-        ),
-    ] = ()
+    inject_fault: Annotated[tuple[str, ...], _flag(f"for drills: {FAULT_FORMS}")] = ()
 
     # The log and traces
     log_level: Annotated[

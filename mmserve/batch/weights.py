@@ -15,10 +15,8 @@ class Weights:
 
     def of(self, model: str | None) -> str | None:
         """The fingerprint for a line that this model or adapter answered."""
-        base, adapter = (
-            self._info.weights_fingerprint,
-            self._info.adapter_fingerprints.get(model or ""),
-        )
+        base = self._info.weights_fingerprint
+        adapter = self._info.adapter_fingerprints.get(model or "")
         return f"{base}+{adapter}" if base and adapter else base
 
     def differ_from(self, stored: str, model: str | None) -> bool:

@@ -22,12 +22,12 @@ from mmserve.batch.tables.records import Table
 from mmserve.batch.weights import Weights
 from mmserve.cli.batch_input import Input, add_question, read_input
 from mmserve.cli.connection import add_server_choice, own_server, running_server
-from mmserve.cli.extras import require
 from mmserve.cli.flags import count, read_settings, repeat_flags
 from mmserve.cli.output_files import writable_file
 from mmserve.client.client import Connect
 from mmserve.client.replies import CallFailed
 from mmserve.errors import StartupError
+from mmserve.extras import require
 from mmserve.sockets import allow_many_connections
 
 _LONGEST_ANSWER_SECONDS = 3600  # nothing arrives until an answer is whole

@@ -18,11 +18,12 @@ from mmserve.batch.readers.items import Reader, WholeFiles
 from mmserve.batch.readers.pages import Pages
 from mmserve.batch.request_file import RequestFile
 from mmserve.batch.rows import Source
-from mmserve.cli.extras import require
 from mmserve.cli.flags import count, temperature
 from mmserve.client.client import ANSWER_TOKENS, THINKING_TOKENS
 from mmserve.errors import StartupError
+from mmserve.extras import require
 from mmserve.image_folder import Kind, head_of, kind_of, list_folder
+from mmserve.settings import flag_of
 
 _MEDIA: tuple[Kind, ...] = ("image", "PDF", "video")
 _SHAPING = {"type", "properties", "items", "enum", "const", "$ref", "allOf", "anyOf", "oneOf"}
@@ -99,7 +100,7 @@ def read_input(arguments: argparse.Namespace, stack: ExitStack) -> Input:
     elif kind := _kind(path):
         root, names, left_out, are_shards = path.parent, [path.name], {}, kind == "Parquet"
     elif given:
-        flag = _flag(next(iter(given)))
+        flag = flag_of(next(iter(given)))
         raise StartupError(f"{flag} is for a folder, but {path} is read as a file of requests")
     else:
         return Input(partial(RequestFile, path), {})
@@ -162,7 +163,7 @@ def _check_extra_body(given: dict[str, Any]) -> None:
         if field in _THE_JOBS_OWN:
             raise StartupError(f"--extra-body cannot set {field}, which the job sets itself")
         if (name := _FLAGS_OF_FIELDS.get(field)) and name in given:
-            raise StartupError(f"--extra-body has {field}, which {_flag(name)} sets too")
+            raise StartupError(f"--extra-body has {field}, which {flag_of(name)} sets too")
     options = extra.get("mm_processor_kwargs")
     if "per_page" in given and isinstance(options, dict) and "pages" in options:
         raise StartupError("--extra-body cannot choose pages, since --per-page sends each alone")
@@ -186,7 +187,3 @@ def _schema(text: str) -> dict[str, Any]:
             'give the schema itself, such as {"type": "object", "properties": {...}}'
         )
     return schema
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")

@@ -19,11 +19,11 @@ from mmserve.bench.runs import Bench
 from mmserve.bench.visits import Wording
 from mmserve.bench.workloads import WORKLOADS, Workload
 from mmserve.cli.connection import add_url, named_or_default
-from mmserve.cli.extras import require
 from mmserve.cli.flags import count, reader
 from mmserve.cli.output_files import writable_file, write_json
 from mmserve.client.bodies import valid_unicode
 from mmserve.errors import StartupError
+from mmserve.extras import require
 from mmserve.sockets import allow_many_connections
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")

@@ -9,9 +9,9 @@ from typing import Annotated
 from msgspec import Meta
 
 from mmserve.cli.connection import add_server_choice, own_server, running_server
-from mmserve.cli.extras import require
 from mmserve.cli.flags import reader
 from mmserve.demo.backend import Backend
+from mmserve.extras import require
 from mmserve.sockets import claim_port, local_url
 
 

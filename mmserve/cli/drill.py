@@ -116,13 +116,7 @@ async def _collect(
 
 def _table(results: list[Result], streams: int) -> Table:
     table = Table("Fault", title=f"Each fault beside {streams} stream(s), at its worst")
-    for heading in (
-        "Culprit got",
-        "Bystanders lost",
-        "Pause",
-        "Wait",
-        "Restarts",
-    ):
+    for heading in ("Culprit got", "Bystanders lost", "Pause", "Wait", "Restarts"):
         table.add_column(heading, justify="right")
     for result in results:
         table.add_row(

@@ -6,7 +6,7 @@ from typing import Annotated, Any, get_args, get_origin
 
 import msgspec
 
-from mmserve.settings import Settings
+from mmserve.settings import Settings, flag_of
 
 
 def add_settings(parser: Any, skip: Collection[str] = ()) -> None:
@@ -30,7 +30,7 @@ def add_settings(parser: Any, skip: Collection[str] = ()) -> None:
             options |= {"type": reader(annotated), "metavar": "TEXT" if kind is str else "N"}
         if field.default:
             options["help"] += f" (default: {field.default})"
-        flags = [_flag(field.name), *meta.extra["aliases"]]
+        flags = [flag_of(field.name), *meta.extra["aliases"]]
         parser.add_argument(*flags, dest=field.name, default=argparse.SUPPRESS, **options)
 
 
@@ -43,7 +43,7 @@ def repeat_flags(arguments: argparse.Namespace) -> list[str]:
     flags = []
     for name, value in _given(arguments).items():
         values = value if isinstance(value, list) else [value]
-        flags += [_flag(name) if each is True else f"{_flag(name)}={each}" for each in values]
+        flags += [flag_of(name) if each is True else f"{flag_of(name)}={each}" for each in values]
     return flags
 
 
@@ -54,10 +54,6 @@ def own_flags(arguments: argparse.Namespace) -> list[str]:
 
 def _given(arguments: argparse.Namespace) -> dict[str, Any]:
     return {k: v for k, v in vars(arguments).items() if k in Settings.__struct_fields__}
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
 
 
 def reader(annotated: Any) -> Callable[[str], Any]:

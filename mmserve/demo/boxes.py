@@ -11,9 +11,8 @@ from mmserve.demo.chat import Seen
 _FOUR = r"\[\s*([-\d.]+)\s*,\s*([-\d.]+)\s*,\s*([-\d.]+)\s*,\s*([-\d.]+)\s*\]"
 _PAIR = r"\(([-\d.]+), ?([-\d.]+)\)"
 _STRING = r'"(?:[^"\\]|\\.)*"'
-_OBJECT = re.compile(
-    rf'\{{(?:[^{{}}"\\]|{_STRING})*\}}|\{{[^{{}}]*\}}'
-)  # or one with a stray quote
+# An object without others in it, or one with a stray quote.
+_OBJECT = re.compile(rf'\{{(?:[^{{}}"\\]|{_STRING})*\}}|\{{[^{{}}]*\}}')
 _LABEL = re.compile(rf'"(?:label|text_content|text)"\s*:\s*({_STRING})')
 _TOKENS = re.compile(
     r"(?:<\|object_ref_start\|>([^<]*)<\|object_ref_end\|>)?"

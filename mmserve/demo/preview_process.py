@@ -12,13 +12,14 @@ from PIL import Image
 from mmserve.demo.files import Ask, Contents
 from mmserve.ipc.channel import Channel
 from mmserve.ipc.memory_limit import limit_memory
+from mmserve.settings import Settings
 from mmserve_vision.decode import decode, prepare_process
 from mmserve_vision.formats import BadImage, count_pages, recognise
 from mmserve_vision.paging import Drawing
 from mmserve_vision.video.containers import BadVideo, identify
 
 _SIDE = 1600
-_MAX_PIXELS = 128_000_000
+_MAX_PIXELS = Settings().max_image_pixels
 _MOST_BYTES = 3 << 30
 
 

@@ -64,11 +64,9 @@ class _Exporter:
         ours = Resource.create({"service.name": "mmserve", "service.version": __version__})
         resource = ours.merge(OTELResourceDetector().detect())
         self._provider = TracerProvider(resource=resource, id_generator=self._ids)
-        protocol, url = briefing.collector.protocol, briefing.collector.url
-        otlp = importlib.import_module(
-            f"opentelemetry.exporter.otlp.proto.{protocol}.trace_exporter"
-        )
-        self._provider.add_span_processor(BatchSpanProcessor(otlp.OTLPSpanExporter(url)))
+        otlp = importlib.import_module(f"{briefing.collector.exporter}.trace_exporter")
+        exporter = otlp.OTLPSpanExporter(briefing.collector.url)
+        self._provider.add_span_processor(BatchSpanProcessor(exporter))
         self._tracer = self._provider.get_tracer("mmserve", __version__)
 
     def export(self, batch: Batch) -> None:

@@ -1,8 +1,6 @@
 """What the front tells the process that exports traces, and where that sends them."""
 
 import os
-import sys
-from importlib.util import find_spec
 from typing import Literal
 from urllib.parse import urlsplit
 
@@ -10,6 +8,7 @@ from msgspec import Struct
 
 from mmserve.call_record import Span
 from mmserve.errors import StartupError
+from mmserve.extras import require
 from mmserve.observability.call_log import Fields
 
 _HTTP_PORT, _HTTP_PATH = 4318, "/v1/traces"
@@ -18,6 +17,11 @@ _HTTP_PORT, _HTTP_PATH = 4318, "/v1/traces"
 class Collector(Struct, frozen=True):
     protocol: Literal["grpc", "http"]
     url: str
+
+    @property
+    def exporter(self) -> str:
+        """The SDK's module for its protocol."""
+        return f"opentelemetry.exporter.otlp.proto.{self.protocol}"
 
 
 class Briefing(Struct, tag=True):
@@ -72,16 +76,8 @@ def find_collector(endpoint: str) -> Collector:
 
 
 def _installed(collector: Collector) -> Collector:
-    try:
-        if find_spec(f"opentelemetry.exporter.otlp.proto.{collector.protocol}"):
-            return collector
-    except ModuleNotFoundError:
-        pass
-    package = f"opentelemetry-exporter-otlp-proto-{collector.protocol}"
-    raise StartupError(
-        f"--otlp-traces-endpoint needs {package}, from mmserve's [otel] extra: "
-        f"{sys.executable} -m pip install {package}"
-    )
+    require(collector.exporter, extra="otel", needed_by="--otlp-traces-endpoint")
+    return collector
 
 
 def _variable(name: str) -> str:
