@@ -82,15 +82,17 @@ class SamplingFields(Schema):
     choice."""
     repetition_detection: RepetitionDetection = RepetitionDetection()
     """Ends the answer once a pattern of tokens has come `min_count` times in a row."""
-    logit_bias: Biases = {}
+    logit_bias: Biases = Field(default={})
     """Added to the logits, by token id."""
     allowed_token_ids: AllowedTokens | None = None
     """Only these are drawn. Unless a stop token is among them, or a grammar ends it, the answer
     runs to its limit."""
-    stop: str | ListOf[str] = []
+    stop: str | ListOf[str] = Field(default=[])
     """The first of these to be completed ends the answer. A stream holds back text that might begin
     one."""
-    stop_token_ids: Annotated[ListOf[int], Field(max_length=MAX_STOP_TOKENS // 2)] = []
+    stop_token_ids: Annotated[ListOf[int], Field(max_length=MAX_STOP_TOKENS // 2)] = Field(
+        default=[]
+    )
     """Tokens that end the answer."""
     ignore_eos: bool = False
     """The model's own end tokens do not end the answer."""
