@@ -154,8 +154,9 @@ def _read_messages(messages: Any, options: _Options, settings: Settings) -> Any:
         if is_image_part(content := message.get("content"), f"messages[{at}].content"):
             content = [content]
         if isinstance(content, list | tuple):
-            content = [read_part(p, f"messages[{at}].content[{i}]") for i, p in enumerate(content)]
-        turns.append(message | {"content": content})
+            parts = [read_part(p, f"messages[{at}].content[{i}]") for i, p in enumerate(content)]
+            message = message | {"content": parts}
+        turns.append(message)
     return plain(turns, "messages")
 
 

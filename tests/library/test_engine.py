@@ -302,6 +302,7 @@ def test_an_adapter_is_picked_by_name(engine):
         ([{"role": "user", "content": [7]}], {"images": HOUSE}, "messages[0].content[0]"),
         ("\ud800", {}, "messages"),
         (["Hi"], {}, "messages"),
+        ([{"role": "user", "prompt": "Hi"}], {}, "messages[0].content"),
         ([{"role": "user", "content": ["Hi", b""]}], {}, "messages[0].content[1]"),
         ([{"role": "system", "content": "Hi"}], {"images": HOUSE}, "images"),
     ],
