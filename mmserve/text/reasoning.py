@@ -12,6 +12,8 @@ from mmserve.text.tokenizer import Tokenizer
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 EFFORTS: tuple[str, ...] = get_args(Effort)
+SWITCHES = "enable_thinking", "thinking"
+"""The variables that turn a thought on: that of Qwen's templates, and that of DeepSeek's."""
 
 
 class ThoughtFormat(NamedTuple):

@@ -68,7 +68,7 @@ class ChatTemplate:
         self._own_variables = {"messages", "conversations", *parameters}
         for name in self._defaults.keys() & self._own_variables:
             raise StartupError(f"--default-chat-template-kwargs: {name} is the server's to set")
-        for name in self._defaults.keys() & {"enable_thinking", "thinking"}:
+        for name in self._defaults.keys() & reasoning.SWITCHES:
             if isinstance(self._defaults[name], str):  # a template would take "false" for true
                 raise StartupError(f"--default-chat-template-kwargs: {name} should be a bool")
 
@@ -252,7 +252,6 @@ def _text_part(text: str) -> dict[str, str]:
 
 
 def _with_both_switches(variables: Mapping[str, Variable]) -> dict[str, Variable]:
-    """Qwen's templates read `enable_thinking`, and DeepSeek's `thinking`."""
     switch = variables.get("enable_thinking", variables.get("thinking"))
-    both = {"enable_thinking": switch, "thinking": switch} if isinstance(switch, bool) else {}
+    both = dict.fromkeys(reasoning.SWITCHES, switch) if isinstance(switch, bool) else {}
     return dict(variables) | both

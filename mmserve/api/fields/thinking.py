@@ -6,7 +6,7 @@ from pydantic import AfterValidator, Field
 
 from mmserve.api.fields.schema import Count, Schema, few_keys
 from mmserve.text.conversation import Variable
-from mmserve.text.reasoning import Effort
+from mmserve.text.reasoning import SWITCHES, Effort
 
 # Open models have no dial for it, so a lower effort is a shorter thought.
 _BUDGETS: dict[Effort | None, int] = {"minimal": 256, "low": 1024, "medium": 8192}
@@ -29,16 +29,18 @@ class Thinking(Schema):
     display: Literal["summarized", "omitted"] = "summarized"
 
 
-def _switches_are_bools(variables: dict[str, Variable]) -> dict[str, Variable]:
-    """A template would take "false" for true."""
-    if not isinstance(variables.get("enable_thinking", True), bool):
-        raise ValueError("enable_thinking should be true or false")
-    return variables
+def _read_switches(variables: dict[str, Variable]) -> dict[str, Variable]:
+    """A template would take "false" for true. Null is the default, as everywhere."""
+    given = {k: v for k, v in variables.items() if v is not None or k not in SWITCHES}
+    for name in SWITCHES:
+        if not isinstance(given.get(name, True), bool):
+            raise ValueError(f"{name} should be true or false")
+    return given
 
 
 class ThinkingOptions(Schema):
     chat_template_kwargs: Annotated[
-        dict[str, Variable], few_keys(64), AfterValidator(_switches_are_bools)
+        dict[str, Variable], few_keys(64), AfterValidator(_read_switches)
     ] = Field({})
     """Variables for the template, other than lists and objects."""
     enable_thinking: bool | None = None
@@ -63,7 +65,7 @@ class ThinkingOptions(Schema):
     def variables(self) -> tuple[tuple[str, Variable], ...]:
         """The more particular field overrides the more general one."""
         switches = (
-            *map(self.chat_template_kwargs.get, ("enable_thinking", "thinking")),
+            *map(self.chat_template_kwargs.get, SWITCHES),
             *(self.enable_thinking, self.think, self.reasoning.enabled),
             self.thinking and self.thinking.type != "disabled",
             self.effort and self.effort != "none",

@@ -69,6 +69,7 @@ def test_template_variables_are_rendered_and_stay_text(model):
         ),
         ("chat_template_kwargs.tools", {"chat_template_kwargs": {"tools": "a"}}),
         ("chat_template_kwargs.a", {"chat_template_kwargs": {"a": [1]}}),
+        ("chat_template_kwargs", {"chat_template_kwargs": {"thinking": "false"}}),
     ],
 )
 def test_bad_input(server, field, fields):

@@ -78,6 +78,7 @@ def test_the_thought_comes_apart_and_is_counted(server, sdk):
         {"thinking": {"type": "disabled"}},
         {"reasoning": {"enabled": False}},
         {"chat_template_kwargs": {"thinking": False}, "reasoning_effort": "low"},
+        {"chat_template_kwargs": {"enable_thinking": None}, "reasoning_effort": "none"},
         {"chat_template_kwargs": {"enable_thinking": False}, "reasoning_effort": "high"},
     ],
 )
