@@ -59,7 +59,7 @@ class ToolChoice(Schema):
 
 class OutputConfig(Schema):
     effort: Effort | None = None
-    format: TextFormat | None = None
+    format: TextFormat = TextFormat(type="text")
 
 
 class KeepThoughts(Schema):
@@ -79,7 +79,7 @@ class CountRequest(Options, ThinkingOptions):
     tools: Annotated[ListOf[Tool], FEW_TOOLS] = Field([])
     tool_choice: ToolChoice = ToolChoice()
     output_config: OutputConfig = OutputConfig()
-    output_format: TextFormat | None = None
+    output_format: TextFormat = TextFormat(type="text")
     context_management: ContextManagement | None = None
     stop: ListOf[str] = Field([], validation_alias=AliasChoices("stop_sequences", "stop"))
     n: Literal[1] = 1
@@ -92,9 +92,10 @@ class CountRequest(Options, ThinkingOptions):
     def request(self, service: Service, most_tokens: int | None = None) -> RawRequest:
         functions, choice = [tool.function() for tool in self.tools], self.tool_choice
         tools = ToolSet(functions, choice.pick(), not choice.disable_parallel_tool_use)
-        field = "output_format" if self.output_format else "output_config.format"
-        format = self.output_format or self.output_config.format or TextFormat(type="text")
-        formats = self.formats(format.option(field))
+        formats = self.formats(
+            self.output_format.option("output_format"),
+            self.output_config.format.option("output_config.format"),
+        )
         constraint, calls = tools.constrain(formats, service.checkpoint.tool_format)
         images: list[ImageInput] = []
         chat = self._chat(images)._replace(tools=tools.definitions)

@@ -111,10 +111,10 @@ class FormatFields(GrammarFields):
     guided_grammar: str | None = None
     structural_tag: str | None = None
 
-    def formats(self, own: Option) -> list[Option]:
+    def formats(self, *own: Option) -> list[Option]:
         """These, after the route's own."""
         return [
-            own,
+            *own,
             *self.structured_outputs.options("structured_outputs"),
             *self.grammar_options(),
             ("guided_json", "json_schema", self.guided_json),

@@ -169,6 +169,14 @@ CALL = {"type": "tool_use", "id": "a", "name": "b", "input": {}}
         ({"messages": [*user("a"), said("assistant", [CALL])]}, "messages", "end in text"),
         ({"tools": [{"type": "web_search_20250305", "name": "a"}]}, "tools[0].type", "custom"),
         ({"tool_choice": {"type": "any"}}, "tool_choice", "no tools"),
+        (
+            {
+                "output_format": {"type": "json_object"},
+                "output_config": {"format": {"type": "json_object"}},
+            },
+            "output_config.format",
+            "together with output_format",
+        ),
         ({"mcp_servers": [{"type": "url"}]}, "mcp_servers", "not supported"),
         (
             {"context_management": {"edits": [{"type": "clear_tool_uses_20250919"}]}},
