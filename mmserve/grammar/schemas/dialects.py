@@ -7,11 +7,9 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
-from referencing import Registry
-from referencing.exceptions import Unresolvable
-from referencing.jsonschema import DRAFT201909, specification_with
 
 from mmserve.grammar.schemas.patterns import read_pattern
+from mmserve.text.formats.references import REFERENCES, Scope
 
 Node = dict[str, Any] | bool
 """A schema or one of its subschemas."""
@@ -27,7 +25,7 @@ _COMMON: dict[str, Any] = {
     "type": _Type | list[_Type],
     "const": Any,
     "enum": list[Any],
-    **dict.fromkeys(("$ref", "$dynamicRef", "$recursiveRef"), str),
+    **dict.fromkeys(REFERENCES, str),
     **dict.fromkeys(("allOf", "anyOf", "oneOf"), _Nodes),
     **dict.fromkeys(("not", "if", "then", "else"), Node),
 }
@@ -75,26 +73,21 @@ def definition(root: dict[str, Any], reference: str) -> Node:
 
 class _Normalizer:
     def __init__(self, root: Node) -> None:
-        dialect = root.get("$schema") if isinstance(root, dict) else None
-        # The default draft is the last whose `items` may be a list.
-        self._draft = specification_with(str(dialect), default=DRAFT201909)
         self._root = root
         self._numbers: dict[int, int] = {}
-        self._targets: list[tuple[Any, Any, str, bool]] = []
+        self._targets: list[tuple[Any, Scope, str, bool]] = []
 
     def run(self) -> dict[str, Any]:
-        # A registry with no `retrieve` fetches nothing.
-        registry = Registry().with_resource("", self._draft.create_resource(self._root))
-        root = self._node(self._root, registry.resolver(), "#")
+        root = self._node(self._root, Scope.of(self._root), "#")
         # Targets are added while the earlier ones are read.
         definitions = {str(at): self._node(*target) for at, target in enumerate(self._targets)}
         return (root if isinstance(root, dict) else {"allOf": [root]}) | {"$defs": definitions}
 
-    def _node(self, written: Any, resolver: Any, place: str, is_entered: bool = False) -> Node:
+    def _node(self, written: Any, scope: Scope, place: str, is_entered: bool = False) -> Node:
         if isinstance(written := _typed(written, Node, place), bool):
             return written
-        if not is_entered and isinstance(written.get("$id", written.get("id")), str):
-            resolver = resolver.in_subresource(self._draft.create_resource(written))
+        if not is_entered:
+            scope = scope.enter(written)
         written = _respelled(written)
         _typed(written.get("type", "null"), _COMMON["type"], f"{place}/type")
         shapes = _COMMON | {k: v for type in types_of(written) for k, v in KEYWORDS[type].items()}
@@ -103,34 +96,31 @@ class _Normalizer:
             if keyword in shapes:
                 inner = f"{place}/{keyword}"
                 value = _typed(value, shapes[keyword], inner)
-                if keyword.startswith("$"):
-                    node["$ref"] = self._reference(value, resolver)
+                if keyword in REFERENCES:
+                    node["$ref"] = self._reference(value, scope)
                 else:
-                    node[keyword] = self._value(value, shapes[keyword], resolver, inner)
+                    node[keyword] = self._value(value, shapes[keyword], scope, inner)
         for pattern in (node.get("pattern", ""), *node.get("patternProperties", ())):
             read_pattern(pattern)
         return {"anyOf": [node, {"type": "null"}]} if written.get("nullable") is True else node
 
-    def _value(self, value: Any, shape: Any, resolver: Any, place: str) -> Any:
+    def _value(self, value: Any, shape: Any, scope: Scope, place: str) -> Any:
         if shape is Node:
-            return self._node(value, resolver, place)
+            return self._node(value, scope, place)
         if shape is _Nodes:
-            return [self._node(each, resolver, f"{place}/{at}") for at, each in enumerate(value)]
+            return [self._node(each, scope, f"{place}/{at}") for at, each in enumerate(value)]
         if shape in (_NamedNodes, KEYWORDS["object"]["dependencies"]):
             return {
-                name: each if type(each) is list else self._node(each, resolver, f"{place}/{name}")
+                name: each if type(each) is list else self._node(each, scope, f"{place}/{name}")
                 for name, each in value.items()
             }
         return value
 
-    def _reference(self, reference: str, resolver: Any) -> str:
-        try:
-            target = resolver.lookup(reference)
-        except (Unresolvable, ValueError, AttributeError, TypeError):  # or it met a malformed part
-            raise ValueError(f"the $ref {reference[:80]!r} is not found in the schema") from None
-        number = self._numbers.setdefault(id(target.contents), len(self._targets))
+    def _reference(self, reference: str, scope: Scope) -> str:
+        target, its_scope = scope.follow(reference)
+        number = self._numbers.setdefault(id(target), len(self._targets))
         if number == len(self._targets):
-            self._targets.append((target.contents, target.resolver, reference, True))
+            self._targets.append((target, its_scope, reference, True))
         return f"#/$defs/{number}"
 
 

@@ -8,13 +8,11 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from referencing import Registry
-from referencing.exceptions import Unresolvable
-from referencing.jsonschema import DRAFT201909, specification_with
+from mmserve.text.formats.references import REFERENCES, Scope
 
 Types = frozenset[str]
 """With `integer` wherever there is `number`."""
-_Own = Callable[[dict[str, Any], Any, int], Types | None]
+_Own = Callable[[dict[str, Any], Scope, int], Types | None]
 
 _NAMES = {type(None): "null", bool: "boolean", int: "integer", float: "number", str: "string"}
 _NAMES |= {list: "array", dict: "object"}
@@ -30,23 +28,21 @@ class ParameterTypes:
     """Of a schema that its grammar has already accepted."""
 
     def __init__(self, schema: dict[str, Any]) -> None:
-        draft = specification_with(str(schema.get("$schema")), default=DRAFT201909)
-        self._schema = schema
-        self._resolver = Registry().with_resource("", draft.create_resource(schema)).resolver()
+        self._schema, self._scope = schema, Scope.of(schema)
         self._values = _Walk(_declared_types, _ALL)
 
     def of(self, name: str) -> Types:
         # An option of a union that does not know the parameter takes it as a string too.
         walk = _Walk(partial(self._of_member, name), frozenset({"string"}))
-        return walk.types(self._schema, self._resolver, 0) or _ALL
+        return walk.types(self._schema, self._scope, 0) or _ALL
 
-    def _of_member(
-        self, name: str, node: dict[str, Any], resolver: Any, depth: int
-    ) -> Types | None:
+    def _of_member(self, name: str, node: dict[str, Any], scope: Scope, depth: int) -> Types | None:
+        if "object" not in _declared_types(node, scope, depth):  # nor were its `properties` read
+            return frozenset()
         if name in node.get("properties", ()):
-            return self._values.types(node["properties"][name], resolver, depth)
+            return self._values.types(node["properties"][name], scope, depth)
         others = [*node.get("patternProperties", {}).values(), node.get("additionalProperties")]
-        return self._values.union(others, resolver, depth)
+        return self._values.union(others, scope, depth)
 
 
 class _Walk:
@@ -56,34 +52,34 @@ class _Walk:
         self._own, self._of_silent_option = own, of_silent_option
         self._known: dict[int, Types | None] = {}
 
-    def types(self, node: Any, resolver: Any, depth: int) -> Types | None:
+    def types(self, node: Any, scope: Scope, depth: int, is_entered: bool = False) -> Types | None:
         if not isinstance(node, dict) or depth > _DEEPEST:
             return frozenset() if node is False else None
         if id(node) not in self._known:
             self._known[id(node)] = None  # for a cycle
-            self._known[id(node)] = self._combined(node, resolver, depth + 1)
+            inner = scope if is_entered else scope.enter(node)
+            self._known[id(node)] = self._combined(node, inner, depth + 1)
         return self._known[id(node)]
 
-    def union(self, nodes: list[Any], resolver: Any, depth: int) -> Types | None:
-        options = [self.types(node, resolver, depth) for node in nodes]
+    def union(self, nodes: list[Any], scope: Scope, depth: int) -> Types | None:
+        options = [self.types(node, scope, depth) for node in nodes]
         if all(each is None for each in options):
             return None
         return frozenset().union(*(self._of_silent_option if o is None else o for o in options))
 
-    def _combined(self, node: dict[str, Any], resolver: Any, depth: int) -> Types | None:
-        parts = [self._own(node, resolver, depth)]
-        parts += [self.types(each, resolver, depth) for each in node.get("allOf", ())]
-        parts += [self.union(node.get(key, []), resolver, depth) for key in ("anyOf", "oneOf")]
-        if "$ref" in node:
-            with suppress(Unresolvable):
-                target = resolver.lookup(node["$ref"])
-                parts.append(self.types(target.contents, target.resolver, depth))
+    def _combined(self, node: dict[str, Any], scope: Scope, depth: int) -> Types | None:
+        parts = [self._own(node, scope, depth)]
+        parts += [self.types(each, scope, depth) for each in node.get("allOf", ())]
+        parts += [self.union(node.get(key, []), scope, depth) for key in ("anyOf", "oneOf")]
+        for keyword in node.keys() & REFERENCES:
+            with suppress(ValueError):
+                parts.append(self.types(*scope.follow(node[keyword]), depth, is_entered=True))
         if not (said := [part for part in parts if part is not None]):
             return None
         return _ALL.intersection(*said) | ({"null"} if node.get("nullable") is True else set())
 
 
-def _declared_types(node: dict[str, Any], resolver: Any, depth: int) -> Types:
+def _declared_types(node: dict[str, Any], scope: Scope, depth: int) -> Types:
     named = node.get("type", _ALL)
     lists = [[named] if isinstance(named, str) else named]
     lists += [map(type_of, node["enum"])] if "enum" in node else []

@@ -194,6 +194,8 @@ def qwen_call(rig, *members):
     [
         *((STRING, text, text) for text in ("123", "null", "True", "[1]", '"a"', "\n a \n")),
         ({"$ref": "#text"}, "123", "123"),
+        ({"$dynamicRef": "#/$defs/text"}, "123", "123"),
+        ({"$id": "parts/a", "$ref": "#/$defs/own", "$defs": {"own": STRING}}, "123", "123"),
         ({"allOf": [{"type": ["string", "number"]}, {"enum": ["1", "2"]}]}, "1", "1"),
         *(({"type": ["string", "null"]}, text, None) for text in ("None", "null")),
         *(({"type": ["string", "null"]}, text, text) for text in ("123", "nul", "None.")),
@@ -209,6 +211,13 @@ def test_qwens_values_are_typed_by_the_schema(rigs, schema, text, value):
     schema = having(a=schema) | {"$defs": {"text": STRING | {"$anchor": "text"}}}
     assert rig.allows(schema, ids := qwen_call(rig, ("a", f"\n{text}\n")))
     assert canonical(rig.read(schema, ids)) == canonical([{"a": value}])
+
+
+def test_qwens_values_are_not_typed_by_an_option_that_is_no_object(rigs):
+    rig = rigs("qwen3_xml")
+    schema = {"anyOf": [having(a=INTEGER), STRING | {"properties": 5}]}
+    assert rig.allows(schema, ids := qwen_call(rig, ("a", "\n12\n")))
+    assert rig.read(schema, ids) == [{"a": 12}]
 
 
 def test_qwen_may_write_an_empty_string_on_no_line(rigs):
