@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import sysconfig
+import tarfile
 import venv
 from pathlib import Path
 
@@ -36,6 +38,7 @@ def source(tmp_path_factory):
     call("git", "add", ".", cwd=folder)
     author = ["-c", "user.name=test", "-c", "user.email=test@example.test"]
     call("git", *author, "commit", "--quiet", "--no-gpg-sign", "--message=Everything", cwd=folder)
+    (folder / "keys.toml").write_text("")
     return folder
 
 
@@ -46,12 +49,21 @@ def wheel(source, folder):
 
 
 def git_url(source, folder):
-    return f"git+{source.as_uri()}"
+    """As the README spells it. After a name, an older pip takes only a URL that has a host."""
+    spelling = re.search(r'pip install "(.* @ git\+URL)"', (CHECKOUT / "README.md").read_text())[1]
+    return spelling.replace("URL", f"file://localhost{source}")
 
 
 def files_in(package):
     found = (file for file in package.rglob("*") if "__pycache__" not in file.parts)
     return {file.relative_to(package): file.read_bytes() for file in found if file.is_file()}
+
+
+def test_a_source_distribution_has_nothing_else_that_lies_in_the_clone(source, tmp_path):
+    call(sys.executable, "-m", "build", "--no-isolation", "--sdist", "-o", tmp_path, cwd=source)
+    with tarfile.open(next(tmp_path.glob("*.tar.gz"))) as archive:
+        tops = {Path(name).parts[1] for name in archive.getnames()}
+    assert tops == {*SOURCES, ".gitignore", "PKG-INFO"}
 
 
 @pytest.mark.parametrize("requirement", [wheel, git_url])

@@ -24,6 +24,7 @@ from tests.models.lora.making import make_adapter
 from tests.servers import serve
 
 NOT_RUN = {
+    ("README.md", "pip install"): "tests/cli/test_install.py installs from a clone and from git",
     ("docs/batch.md", "mmserve batch"): "tests/batch/test_manual.py runs them",
     ("docs/deploy.md", "docker "): "needs a Docker engine",
     ("docs/deploy.md", "kubectl "): "needs a cluster",
