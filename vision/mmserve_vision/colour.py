@@ -20,10 +20,18 @@ def has_unsigned_samples(image: Image.Image) -> bool:
     return image.mode not in ("I", "F") and sample_formats[0] == _TIFF_UNSIGNED
 
 
+def changes_colours(image: Image.Image) -> bool:
+    """Whether the profile of an image in mode L or RGB has any effect."""
+    return _transform_for(image, image.mode) is not None
+
+
 def to_srgb(image: Image.Image, data: bytes) -> Image.Image:
     """Convert a loaded image, whose file is `data`. An opaque RGB one is changed in place."""
     colours, alpha = _colours_and_alpha(image, data)
-    rgb = _apply_profile(colours, image.info.get("icc_profile"))
+    if transform := _transform_for(image, colours.mode):
+        rgb = transform.apply(colours, colours if colours.mode == "RGB" else None)
+    else:
+        rgb = _in_mode(colours, "RGB")
     if alpha is not None:
         rgb.paste("white", mask=ImageChops.invert(alpha))
     return rgb
@@ -79,14 +87,11 @@ def _deep_colour_key_alpha(image: Image.Image, data: bytes, key: tuple[int, ...]
     return ImageChops.lighter(differs(image, 8), differs(low_bytes, 0))
 
 
-def _apply_profile(colours: Image.Image, profile: object) -> Image.Image:
-    transform = None
-    if profile and isinstance(profile, bytes):
-        cached = len(profile) <= _MAX_CACHED_PROFILE_BYTES
-        transform = (_transform if cached else _transform.__wrapped__)(profile, colours.mode)
-    if transform is None:
-        return _in_mode(colours, "RGB")
-    return transform.apply(colours, colours if colours.mode == "RGB" else None)
+def _transform_for(image: Image.Image, mode: str) -> ImageCms.ImageCmsTransform | None:
+    if not ((profile := image.info.get("icc_profile")) and isinstance(profile, bytes)):
+        return None
+    is_cached = len(profile) <= _MAX_CACHED_PROFILE_BYTES
+    return (_transform if is_cached else _transform.__wrapped__)(profile, mode)
 
 
 @lru_cache(maxsize=8)

@@ -93,7 +93,7 @@ def decode(
             raise BadImage("a PDF is not a single picture; send it as an image")
         return _draw(data, page, drawing, max_pixels, admit)
     try:
-        with _guarded_pillow(max_pixels):
+        with guarded_pillow(max_pixels):
             kind, data = _select(kind, data, page)
             loaded = _load_or_mend(kind, data, max_pixels, admit)
             if kind in _IS_WHOLE and not _IS_WHOLE[kind](loaded.image, data):
@@ -198,7 +198,7 @@ def _open(kind: str, data: bytes, max_pixels: int, admit: Admit) -> ImageFile:
 
 def _as_seen(loaded: _Loaded, max_pixels: int, admit: Admit) -> Image.Image:
     image, data, resolution = loaded
-    turn = _turn_to_upright(image)
+    turn = turn_to_upright(image)
     rgb = to_srgb(image, data)
     if resolution:
         size = true_size(rgb.size, resolution, max_pixels, MAX_SIDE)
@@ -220,7 +220,7 @@ def _too_large(size: str, max_pixels: int) -> BadImage:
     return BadImage(f"the image has {size}; the limit is {max_pixels} (--max-image-pixels)")
 
 
-def _turn_to_upright(image: Image.Image) -> Image.Transpose | None:
+def turn_to_upright(image: Image.Image) -> Image.Transpose | None:
     """Ask after loading: by then TIFF and HEIC have turned themselves and cleared the tag."""
     with suppress(Exception):  # Unreadable EXIF is no reason to refuse good pixels.
         return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
@@ -228,7 +228,7 @@ def _turn_to_upright(image: Image.Image) -> Image.Transpose | None:
 
 
 @contextmanager
-def _guarded_pillow(max_pixels: int) -> Iterator[None]:
+def guarded_pillow(max_pixels: int) -> Iterator[None]:
     """No warnings, and our limit for the readers (GIF, WebP, ICO) that allocate as they open."""
     defaults = Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK
     Image.MAX_IMAGE_PIXELS, PngImagePlugin.MAX_TEXT_CHUNK = max_pixels, png.MAX_PROFILE_BYTES

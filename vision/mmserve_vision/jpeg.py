@@ -12,7 +12,8 @@ from typing import NamedTuple
 from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
-_END = b"\xff\xd9"
+END = b"\xff\xd9"
+
 _EOI, _SOS = 0xD9, 0xDA
 _ARITHMETIC_FRAMES = (0xC9, 0xCA, 0xCB)
 _APPLICATIONS = range(0xE0, 0xF0)
@@ -41,14 +42,14 @@ def mend(data: bytes) -> bytes:
         if marker in _APPLICATIONS and not _is_heeded(data[start + 4 : end]):
             kept.append(data[at:start])
             at = end
-    return b"".join([*kept, data[at:], _END])
+    return b"".join([*kept, data[at:], END])
 
 
 def is_whole(image: Image.Image, data: bytes) -> bool:
     """Whether the file holds all that was loaded from it, or from its mended form."""
     last_row = image.crop((0, image.height - 1, *image.size)).tobytes()
     looks_filled_in = set(last_row) <= _MID_GREY
-    if data.endswith(_END) and not looks_filled_in:
+    if data.endswith(END) and not looks_filled_in:
         return True
     segments = list(islice(_segments(data), _MOST_SEGMENTS))
     if segments[-1].marker == _EOI:
