@@ -29,6 +29,7 @@ from mmserve.supervisor.cursor import Cursor
 from mmserve.supervisor.journal import Call
 from mmserve.text.conversation import Chat
 
+_DETAILED_PARTS = ("image_url", "input_image", "file", "input_file")
 _MEDIA = {"images", "videos"}
 _CHAT_OPTIONS = (*ChatTools.model_fields, *ThinkingOptions.model_fields)
 
@@ -142,12 +143,7 @@ def _read_messages(messages: Any, options: _Options, settings: Settings) -> Any:
     def read_part(part: Any, field: str) -> Any:
         if is_image_part(part, field):
             return _image(part, field, options, settings)
-        if isinstance(part, dict) and isinstance(url := part.get("image_url"), str | dict):
-            own = {"url": url} if isinstance(url, str) else url
-            return part | {"image_url": {"detail": options.detail} | own}
-        if isinstance(part, dict) and part.get("type") in ("file", "input_file"):
-            return {"detail": options.detail} | part
-        return {"type": "text", "text": part} if isinstance(part, str) else part
+        return _with_detail(part, options.detail)
 
     turns = []
     for at, message in enumerate(messages):
@@ -156,8 +152,21 @@ def _read_messages(messages: Any, options: _Options, settings: Settings) -> Any:
         if isinstance(content, list | tuple):
             parts = [read_part(p, f"messages[{at}].content[{i}]") for i, p in enumerate(content)]
             message = message | {"content": parts}
+        if isinstance(images := message.get("images"), list | tuple):
+            own = (
+                {"type": "image_url", "image_url": x} if isinstance(x, str) else x for x in images
+            )
+            message = message | {"images": [_with_detail(each, options.detail) for each in own]}
         turns.append(message)
     return plain(turns, "messages")
+
+
+def _with_detail(part: Any, detail: DetailName) -> Any:
+    """For an image or a file that states none, in the part or beside its URL."""
+    if not isinstance(part, dict) or part.get("type") not in _DETAILED_PARTS:
+        return part
+    url = part.get("image_url")
+    return part if isinstance(url, dict) and url.get("detail") else {"detail": detail} | part
 
 
 def _put_before_the_question(

@@ -235,6 +235,12 @@ def test_detail_holds_for_every_image_that_states_none(engine, monkeypatch):
     engine.chat([{"role": "user", "content": content}], images=HOUSE, detail="low", **SHORT)
     assert details == ["low"] * 4 + ["auto", "low"]
 
+    details.clear()
+    high = {"type": "input_image", "image_url": url, "detail": "high"}
+    content = [high, {"type": "image_url", "image_url": {"url": url, "detail": "auto"}}]
+    engine.chat([{"role": "user", "images": [url], "content": content}], detail="low", **SHORT)
+    assert details == ["low", "auto", "auto"]
+
 
 def test_a_file_takes_no_more_memory_than_its_size():
     assert image_source(HOUSE, "image", Settings(max_body_bytes=2**60)) == HOUSE.read_bytes()
