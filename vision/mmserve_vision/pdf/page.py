@@ -13,8 +13,8 @@ from PIL import Image
 from mmserve_vision.formats import BadImage
 from mmserve_vision.layout import Size
 from mmserve_vision.paging import Drawing
-from mmserve_vision.pdf_fonts import checked_text, is_visible
-from mmserve_vision.pdf_text import as_read
+from mmserve_vision.pdf.fonts import checked_text, is_visible
+from mmserve_vision.pdf.text import as_read
 
 _STAMP = (ctypes.c_ushort * 6)(*b"Stamp")  # in UTF-16
 

@@ -17,9 +17,9 @@ from PIL import Image
 from mmserve_vision.formats import BadImage
 from mmserve_vision.layout import Size
 from mmserve_vision.paging import Drawing, Inches
-from mmserve_vision.pdf_file import DAMAGED, PdfFile
-from mmserve_vision.pdf_fonts import MissingLetters, stand_ins, text_of
-from mmserve_vision.pdf_page import draw, render, stamp_fields
+from mmserve_vision.pdf.file import DAMAGED, PdfFile
+from mmserve_vision.pdf.fonts import MissingLetters, stand_ins, text_of
+from mmserve_vision.pdf.page import draw, render, stamp_fields
 
 _POINTS_AN_INCH = 72
 _PAGES_AN_OPENING = 16  # pdfium keeps all that it has read until the document is closed
