@@ -69,9 +69,10 @@ class Pdf:
                 text = text_of(page)
         self._reopen()  # a document keeps the fonts that it was given
         with stand_ins(), self._page(number) as page:
+            image = render(page, drawing, admit)  # first, since it may reveal more of the text
             if text_of(page) != text:  # an ill-described font's codes now mean other letters
                 raise MissingLetters("")
-            return render(page, drawing, admit)
+            return image
 
     def extract(self, number: int) -> bytes:
         """A PDF of this page alone, which is drawn the same and has the same text."""
