@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from mmserve_kernels.chain import chained, link
-from mmserve_kernels.device import block_size
+from mmserve_kernels.device import block_size, row_warps
 from mmserve_kernels.fallback import kernel_or_twin
-from mmserve_kernels.matmul.fp8_rows import Fp8Rows, row_warps
+from mmserve_kernels.matmul.fp8_rows import Fp8Rows
 from mmserve_kernels.matmul.fp8_scaling import Fp8Scaling, Target, store_target
 
 Activation = Literal["silu", "gelu_tanh"]
@@ -70,7 +70,7 @@ def _launch(
     tokens, width = target.out.shape
     operands = gate_up, gate_up.stride(0), up, 0 if up is None else up.stride(0)
     _gated_activation_kernel[tokens, -(-width // block)](
-        *operands, *target, kind == "silu", width, block, num_warps=warps, **chained(gate_up.device)
+        *operands, *target, kind, width, block, num_warps=warps, **chained(gate_up.device)
     )
 
 
@@ -85,7 +85,7 @@ def _gated_activation_kernel(
     limit: tl.tensor,
     group_stride: tl.tensor,
     GROUP: tl.constexpr,
-    IS_SILU: tl.constexpr,
+    KIND: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     CHAINED: tl.constexpr,
@@ -98,7 +98,12 @@ def _gated_activation_kernel(
     gate = tl.load(row + columns, in_row).to(tl.float32)
     up = tl.load((row + WIDTH if ups is None else ups + token * up_stride) + columns, in_row)
 
-    # GELU is a sigmoid gate too, since (1 + tanh(z)) / 2 = sigmoid(2z).
-    logit = gate if IS_SILU else 2 * 0.7978845608028654 * (gate + 0.044715 * gate * gate * gate)
-    activated = (gate * tl.sigmoid(logit)).to(up.dtype)
+    activated = activate(gate, KIND).to(up.dtype)
     store_target(activated * up, token, columns, out, scales, limit, group_stride, GROUP, WIDTH)
+
+
+@triton.jit
+def activate(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """In fp32. GELU is a sigmoid gate too, since (1 + tanh(z)) / 2 = sigmoid(2z)."""
+    logit = x if KIND == "silu" else 2 * 0.7978845608028654 * (x + 0.044715 * x * x * x)
+    return x * tl.sigmoid(logit)

@@ -1,4 +1,4 @@
-"""The facts about a device from which kernels choose their shapes."""
+"""The facts about a device, and about Triton, from which kernels choose their shapes."""
 
 import os
 from functools import cache
@@ -8,6 +8,14 @@ import torch
 import triton
 
 LIMIT_VARIABLE = "MMSERVE_SHARED_MEMORY_KB"
+
+SMALLEST_DOT = 16
+
+# Triton's `num_stages`, for a loop that loads its blocks through indices that it loads too. The
+# stages are shared between the two levels.
+TWO_BLOCKS_AHEAD = 5
+ONE_BLOCK_AHEAD = 3
+NO_BLOCK_AHEAD = 1
 
 
 class DeviceLimits(NamedTuple):
@@ -52,3 +60,8 @@ def _lowered(shared_memory: int) -> int:
 def block_size(extent: int) -> int:
     """The smallest power of two that covers `extent`, as Triton's blocks must be."""
     return 1 << (extent - 1).bit_length()
+
+
+def row_warps(block: int) -> int:
+    """For a program that holds a whole row."""
+    return min(max(block // 512, 1), 16)

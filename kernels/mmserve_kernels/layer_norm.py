@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
+from mmserve_kernels.device import block_size
 from mmserve_kernels.fallback import kernel_or_twin
 
 
@@ -30,7 +31,7 @@ def layer_norm_triton(
 ) -> Tensor:
     assert stream.is_contiguous() and (update is None or update.is_contiguous())
     width = len(weight)
-    block = triton.next_power_of_2(width)
+    block = block_size(width)
     normalized = torch.empty_like(stream)
     _layer_norm[(stream.numel() // width,)](
         stream,

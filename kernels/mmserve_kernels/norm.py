@@ -8,9 +8,9 @@ import triton.language as tl
 from torch import Tensor
 
 from mmserve_kernels.chain import chained, link
-from mmserve_kernels.device import block_size
+from mmserve_kernels.device import block_size, row_warps
 from mmserve_kernels.fallback import kernel_or_twin
-from mmserve_kernels.matmul.fp8_rows import Fp8Rows, row_warps
+from mmserve_kernels.matmul.fp8_rows import Fp8Rows
 from mmserve_kernels.matmul.fp8_scaling import Fp8Scaling, Target, store_target
 
 

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mmserve_kernels.device import block_size
 from mmserve_kernels.fallback import kernel_or_twin
 
 Colour = tuple[float, float, float]
@@ -55,7 +56,7 @@ def patchify_triton(
         SIDE=side,
         PATCH=patch,
         LENGTH=length,
-        BLOCK=triton.next_power_of_2(length),
+        BLOCK=block_size(length),
     )
     return rows
 

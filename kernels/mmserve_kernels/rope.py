@@ -12,7 +12,7 @@ from torch import Tensor
 from mmserve_kernels.chain import chained, link
 from mmserve_kernels.device import block_size
 from mmserve_kernels.fallback import kernel_or_twin
-from mmserve_kernels.matmul.fp8_rows import narrow, narrow_torch
+from mmserve_kernels.matmul.fp8_rows import FP8
 from mmserve_kernels.norm import apply_gain, rms_norm_torch
 
 _HEADS_PER_PROGRAM, _ELEMENTS_PER_PROGRAM = 16, 2048
@@ -103,7 +103,7 @@ def rope_and_store_torch(
 
     def store(part: Tensor, cache: Tensor, scale: float) -> None:
         part = part if stored is None else part[stored]
-        cache.index_put_(slots, narrow_torch(part if scale == 1 else part / scale, cache.dtype))
+        cache.index_put_(slots, _as_cached(part if scale == 1 else part / scale, cache.dtype))
 
     if heads.has_keys:
         rest = qkv.view(len(qkv), -1, head_size)[:, heads.query_step * heads.queries :]
@@ -113,6 +113,14 @@ def rope_and_store_torch(
         store(v, values, scales[1])
         store(turn(rest[:, :kv_heads], 1), keys, scales[0])
     return turn(heads.queries_of(qkv, head_size), 0)
+
+
+def _as_cached(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """An FP8 cache clips numbers, but holds an infinity as NaN, so that it is still found."""
+    if dtype != FP8:
+        return x
+    largest = torch.finfo(FP8).max
+    return x.clamp(-largest, largest).where(x.isfinite(), torch.nan).to(FP8)
 
 
 @lru_cache(maxsize=2)  # a step's layers share one or two, and on a CPU small operations add up
@@ -241,4 +249,8 @@ def _rope_and_store_kernel(
 
 @triton.jit
 def _store(cache: tl.tensor, x: tl.tensor, factor: tl.tensor, mask: tl.tensor) -> None:
-    tl.store(cache, narrow((x * factor).to(x.dtype), cache.dtype.element_ty), mask)
+    x = (x * factor).to(x.dtype)
+    if cache.dtype.element_ty.is_fp8():  # as in `_as_cached`
+        wide = x.to(tl.float32)
+        x = tl.where(tl.abs(wide) < float("inf"), wide, float("nan")).to(cache.dtype.element_ty)
+    tl.store(cache, x, mask)

@@ -18,12 +18,15 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from mmserve_kernels.attention.softmax import LOG2_E, has_overflowed, raise_peak
 from mmserve_kernels.clipped.bounds import clip, clip_torch
-from mmserve_kernels.device import block_size, device_limits
+from mmserve_kernels.device import (
+    SMALLEST_DOT,
+    block_size,
+    device_limits,
+)
 from mmserve_kernels.fallback import kernel_or_twin, launch_first
 from mmserve_kernels.transfer import to_device
 
 QUERY_TILE = 128
-_SMALLEST_DOT = 16
 
 
 class Segments(NamedTuple):
@@ -124,12 +127,12 @@ def launch_segments(
 
 def _split_head(head_size: int) -> tuple[int, int]:
     """Blocks are powers of two. Heads of 72 or 80 take 64 + 16, where 128 would waste a third."""
-    front = max(block_size(head_size + 1) // 2, _SMALLEST_DOT)
-    return front, max(block_size(head_size - front), _SMALLEST_DOT) if head_size > front else 0
+    front = max(block_size(head_size + 1) // 2, SMALLEST_DOT)
+    return front, max(block_size(head_size - front), SMALLEST_DOT) if head_size > front else 0
 
 
 def _shapes(head_size: int, itemsize: int, shared_memory: int) -> tuple[SegmentShape, ...]:
-    smallest = SegmentShape(_SMALLEST_DOT, _SMALLEST_DOT, 4, 1)
+    smallest = SegmentShape(SMALLEST_DOT, SMALLEST_DOT, 4, 1)
     if itemsize == 4:  # IEEE dots run without tensor cores, and hold their operands in registers
         return SegmentShape(32, 32, 4, 2), smallest
     # With 128 registers two programs share a multiprocessor: 390 TFLOP/s on an H100, not 290.

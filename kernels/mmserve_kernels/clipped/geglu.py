@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mmserve_kernels.activation import gated_activation_torch
+from mmserve_kernels.activation import activate, gated_activation_torch
 from mmserve_kernels.clipped.bounds import clip, clip_torch
 from mmserve_kernels.fallback import kernel_or_twin
 
@@ -42,6 +42,5 @@ def _geglu_kernel(
     at, in_row = gate_up + token * (2 * WIDTH) + columns, columns < WIDTH
     gate = clip(tl.load(at, in_row).to(tl.float32), before, 0)
     up = clip(tl.load(at + WIDTH, in_row).to(tl.float32), before, 1)
-    # (1 + tanh(z)) / 2 = sigmoid(2z)
-    gelu = gate * tl.sigmoid(2 * 0.7978845608028654 * (gate + 0.044715 * gate * gate * gate))
+    gelu = activate(gate, "gelu_tanh")
     tl.store(out + token * WIDTH + columns, clip(gelu * up, after, 0), in_row)

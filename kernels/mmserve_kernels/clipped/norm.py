@@ -8,9 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from mmserve_kernels.clipped.bounds import clip, clip_torch
-from mmserve_kernels.device import block_size
+from mmserve_kernels.device import block_size, row_warps
 from mmserve_kernels.fallback import kernel_or_twin
-from mmserve_kernels.matmul.fp8_rows import row_warps
 
 
 class Exit(NamedTuple):

@@ -7,16 +7,16 @@ import torch
 
 from mmserve_kernels.deltanet.batch import BLOCK_TOKENS
 from mmserve_kernels.deltanet.operands import Sizes
-from mmserve_kernels.device import block_size, device_limits
+from mmserve_kernels.device import (
+    NO_BLOCK_AHEAD,
+    ONE_BLOCK_AHEAD,
+    SMALLEST_DOT,
+    TWO_BLOCKS_AHEAD,
+    block_size,
+    device_limits,
+)
 
-_SMALLEST_DOT = 16
 _SCAN_OVERHEAD = 24 * 1024  # a bound on the shared memory in which results change layout
-
-# The scan finds a block's tokens through its entry, which is loaded too, and Triton shares a loop's
-# stages between the two levels.
-_TWO_BLOCKS_AHEAD = 5
-_ONE_BLOCK_AHEAD = 3
-_NO_BLOCK_AHEAD = 1
 
 
 class Shape(NamedTuple):
@@ -43,7 +43,7 @@ FINISH_SHAPE = Shape(warps=8, programs_per_multiprocessor=16)
 
 def padded(size: int) -> int:
     """The extent of a tile that holds a head."""
-    return max(block_size(size), _SMALLEST_DOT)
+    return max(block_size(size), SMALLEST_DOT)
 
 
 def grid(tasks: int, shape: Shape | SolveShape | ScanShape, device: torch.device) -> tuple[int]:
@@ -59,18 +59,18 @@ def decode_warps(sizes: Sizes, has_drafts: bool) -> int:
 def solve_shape(sizes: Sizes, dtype: torch.dtype) -> SolveShape:
     if dtype.itemsize == 4:
         # IEEE dots run without tensor cores, and hold their operands in registers.
-        return SolveShape(_SMALLEST_DOT, 8, 16)
+        return SolveShape(SMALLEST_DOT, 8, 16)
     return SolveShape(min(padded(sizes.key_size), 128), 4, 16)
 
 
 @cache
 def scan_shapes(sizes: Sizes, dtype: torch.dtype, shared_memory: int) -> tuple[ScanShape, ...]:
     """The best that fits, and then the smallest."""
-    smallest = ScanShape(_SMALLEST_DOT, 4, _NO_BLOCK_AHEAD, 8)
+    smallest = ScanShape(SMALLEST_DOT, 4, NO_BLOCK_AHEAD, 8)
     if dtype.itemsize == 4:
         return (smallest._replace(warps=8),)
     # 64 columns suit Hopper's matrix instructions, which keep one more block in shared memory.
-    choices = (64, _TWO_BLOCKS_AHEAD, 3), (32, _TWO_BLOCKS_AHEAD, 2), (32, _ONE_BLOCK_AHEAD, 1)
+    choices = (64, TWO_BLOCKS_AHEAD, 3), (32, TWO_BLOCKS_AHEAD, 2), (32, ONE_BLOCK_AHEAD, 1)
     for most, stages, buffers in choices:
         values = min(padded(sizes.value_size), most)
         token_bytes = (2 * padded(sizes.key_size) + 2 * BLOCK_TOKENS + values) * dtype.itemsize

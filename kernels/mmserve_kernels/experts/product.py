@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mmserve_kernels.activation import Activation
+from mmserve_kernels.activation import Activation, activate
 from mmserve_kernels.chain import chained, link
 from mmserve_kernels.device import device_limits
 from mmserve_kernels.experts.accumulate import accumulate_groups, accumulate_int4, accumulate_plain
@@ -169,17 +169,7 @@ def _product_kernel(
 
     if ACTIVATION is not None:
         gate, up = tl.split(tl.reshape(tile, [BLOCK_ROWS, WIDTH, 2]))
-        tile = _activate(gate, ACTIVATION) * up
+        tile = activate(gate, ACTIVATION) * up
     outputs = first_column + tl.arange(0, WIDTH)[None, :]
     targets = out + assignments.to(tl.int64)[:, None] * OUTPUTS + outputs
     tl.store(targets, tile, has_row[:, None] & (outputs < OUTPUTS))
-
-
-@triton.jit
-def _activate(gate: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    # GELU is a sigmoid gate too, since (1 + tanh(z)) / 2 = sigmoid(2z).
-    if ACTIVATION == "silu":
-        logit = gate
-    else:
-        logit = 2 * 0.7978845608028654 * (gate + 0.044715 * gate * gate * gate)
-    return gate * tl.sigmoid(logit)

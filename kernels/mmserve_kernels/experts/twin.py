@@ -6,7 +6,7 @@ from torch import Tensor
 from mmserve_kernels.activation import Activation, gated_activation_torch
 from mmserve_kernels.experts.routing import Routing
 from mmserve_kernels.experts.weights import ExpertWeights, Fp8Experts, Int4Experts
-from mmserve_kernels.matmul.fp8_groups import quantize_groups_torch
+from mmserve_kernels.matmul.fp8_groups import dequantize_groups, quantize_groups_torch
 from mmserve_kernels.matmul.int4_layout import unpack_torch
 from mmserve_kernels.matmul.linear import linear
 
@@ -45,10 +45,6 @@ def _multiply(x: Tensor, weights: ExpertWeights, expert: int) -> Tensor:
 def _multiply_fp8(x: Tensor, weights: Fp8Experts, expert: int) -> Tensor:
     """Stays in fp32, as in the kernel: a rounding here would tip numbers to other FP8 values."""
     group = weights.block or x.shape[1]
-    rows = _dequantize(*quantize_groups_torch(x, group), group)
-    matrix = _dequantize(weights.values[expert], weights.scales[expert].T, group)
+    rows = dequantize_groups(*quantize_groups_torch(x, group), group)
+    matrix = dequantize_groups(weights.values[expert], weights.scales[expert].T, group)
     return linear(rows, matrix)
-
-
-def _dequantize(values: Tensor, scales: Tensor, group: int) -> Tensor:
-    return values.float().mul_(scales.repeat_interleave(group, 1)[:, : values.shape[1]])

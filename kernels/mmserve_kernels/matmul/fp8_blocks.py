@@ -12,6 +12,7 @@ from torch import Tensor
 from mmserve_kernels.chain import link
 from mmserve_kernels.device import device_limits
 from mmserve_kernels.fallback import kernel_or_twin, launch_first
+from mmserve_kernels.matmul.fp8_groups import dequantize_groups
 from mmserve_kernels.matmul.fp8_rows import FP8, Fp8Rows
 from mmserve_kernels.matmul.fp8_scaling import SCALE_ALIGNMENT
 from mmserve_kernels.matmul.linear import linear
@@ -51,12 +52,9 @@ def fp8_block_linear(x: Fp8Rows, weight: BlockWeight, bias: Tensor | None) -> Te
 
 def fp8_block_linear_torch(x: Fp8Rows, weight: BlockWeight, bias: Tensor | None) -> Tensor:
     scales = weight.scales.repeat_interleave(weight.span, 0)[: len(weight.values)]
-    product = linear(_restore(x.values, x.scales), _restore(weight.values, scales))
+    rows = dequantize_groups(x.values, x.scales, BLOCK)
+    product = linear(rows, dequantize_groups(weight.values, scales, BLOCK))
     return (product if bias is None else product.add_(bias)).to(x.dtype)
-
-
-def _restore(values: Tensor, scales: Tensor) -> Tensor:
-    return values.float().mul_(scales.repeat_interleave(BLOCK, 1)[:, : values.shape[1]])
 
 
 def fp8_block_linear_triton(x: Fp8Rows, weight: BlockWeight, bias: Tensor | None) -> Tensor:

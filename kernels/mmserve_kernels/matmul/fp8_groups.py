@@ -47,6 +47,11 @@ def quantize_groups_triton(x: Tensor, group: int, out: Groups | None = None) -> 
     return values, scales
 
 
+def dequantize_groups(values: Tensor, scales: Tensor, group: int) -> Tensor:
+    """To fp32, in plain PyTorch."""
+    return values.float().mul_(scales.repeat_interleave(group, 1)[:, : values.shape[1]])
+
+
 def _empty(x: Tensor, group: int) -> Groups:
     scales = x.new_empty(len(x), -(-x.shape[1] // group), dtype=torch.float32)
     return x.new_empty(x.shape, dtype=FP8), scales

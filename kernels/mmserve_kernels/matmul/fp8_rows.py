@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mmserve_kernels.chain import chained, link
-from mmserve_kernels.device import block_size
+from mmserve_kernels.device import block_size, row_warps
 from mmserve_kernels.fallback import kernel_or_twin
 
 FP8 = torch.float8_e4m3fn
@@ -64,26 +64,6 @@ def quantize_rows_triton(x: Tensor, limit: float = math.inf) -> Fp8Rows:
         **chained(x.device),
     )
     return out
-
-
-def row_warps(block: int) -> int:
-    """For a program that holds a whole row."""
-    return min(max(block // 512, 1), 16)
-
-
-def narrow_torch(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """`x` as a cache holds it. FP8 has no scale there: it clips numbers, and infinity is NaN."""
-    if dtype != FP8:
-        return x
-    return x.clamp(-_LARGEST.value, _LARGEST.value).where(x.isfinite(), math.nan).to(FP8)
-
-
-@triton.jit
-def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    if DTYPE.is_fp8():
-        wide = x.to(tl.float32)
-        x = tl.where(tl.abs(wide) < float("inf"), wide, float("nan")).to(DTYPE)
-    return x
 
 
 @triton.jit

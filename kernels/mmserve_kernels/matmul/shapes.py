@@ -1,4 +1,4 @@
-"""Tile shapes for the products with quantised weights, chosen to fit the device's shared memory."""
+"""Tile shapes for the products. Those for quantised weights are chosen to fit the device."""
 
 from functools import cache
 from typing import NamedTuple

@@ -2,7 +2,7 @@
 
 The first cuts each row into chunks, so that even one row spreads over the device, and reads every
 logit once. The second merges a row's chunk summaries, which settles a greedy or unfiltered row;
-a filtered one goes on to `sampling_filter`. All parameters are read and branched on by the device,
+a filtered one goes on to `filter.py`. All parameters are read and branched on by the device,
 so one compiled variant, and one CUDA graph, serves any mix of requests.
 """
 
@@ -42,7 +42,7 @@ def sample_triton(
     last_tokens: Tensor,
     out: Tensor,
 ) -> None:
-    """See `sampling.sample`. Scratch is 4.26 bytes a logit, with V rounded up to whole chunks."""
+    """See `sampler.sample`. Scratch is 4.26 bytes a logit, with V rounded up to whole chunks."""
     batch, vocab = logits.shape
     chunks = triton.cdiv(vocab, _CHUNK.value)
     if chunks > _MAX_CHUNKS.value:

@@ -21,7 +21,7 @@ def sample_torch(
     last_tokens: Tensor,
     out: Tensor,
 ) -> None:
-    """See `sampling.sample`."""
+    """See `sampler.sample`."""
     out.zero_()
     out_logprobs = out.view(torch.float32)[:, 1]
     spare_ids = (~has_token).nonzero().flatten()
