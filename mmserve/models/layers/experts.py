@@ -11,6 +11,7 @@ from mmserve.models.sharding import Share, share_of_inputs, share_of_outputs
 from mmserve.models.spec import Shard
 from mmserve_kernels.experts import mixture
 from mmserve_kernels.experts.routing import Routing
+from mmserve_kernels.experts.weights import ExpertWeights
 
 
 class Experts(Block):
@@ -30,9 +31,13 @@ class Experts(Block):
         shared: Tensor | None = None,
         shared_gate: Tensor | None = None,
     ) -> Tensor:
+        gate_up, down = self.weights("gate_up"), self.weights("down")
         return mixture.apply_experts(
-            x, routing, self.gate_up, self.down, self.decoder.activation, shared, shared_gate
+            x, routing, gate_up, down, self.decoder.activation, shared, shared_gate
         )
+
+    def weights(self, matrix: str) -> ExpertWeights:
+        return self.get_parameter(matrix)
 
     def parts(self) -> Iterator[tuple[str, int, str]]:
         """Each linear layer's name in a checkpoint, its expert and its key in `shares`."""

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 
 from mmserve.errors import StartupError
 from mmserve.models.decoder_spec import AttentionSpec, DecoderSpec
-from mmserve.models.loading.hub import open_tensors
 from mmserve.models.loading.mtp import decoder_name, is_copy, is_of_head
+from mmserve.models.loading.tensors import open_tensors, tensor_names
 from mmserve.models.spec import DECODER_PREFIX
 
 log = logging.getLogger(__name__)
@@ -44,10 +44,7 @@ def is_extra(name: str, decoder: DecoderSpec) -> bool:
 
 
 def report_skipped(files: tuple[str, ...], decoder: DecoderSpec) -> None:
-    parts: set[str | None] = set()
-    for path in files:
-        with open_tensors(path) as file:
-            parts.update(skipped_part(name, decoder) for name in file.offset_keys())
+    parts = {skipped_part(name, decoder) for name in tensor_names(files)}
     for part in sorted(filter(None, parts)):
         log.info("The checkpoint's tensors for %s are skipped, since that is not served.", part)
 

@@ -2,12 +2,9 @@
 
 import fnmatch
 import json
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
-
-from safetensors import SafetensorError, safe_open
 
 from mmserve.errors import StartupError
 
@@ -49,15 +46,6 @@ def read_json(path: Path) -> dict[str, Any]:
     except FileNotFoundError:
         return {}
     except (OSError, ValueError, TypeError) as error:
-        raise StartupError(f"cannot read {path}: {error}") from error
-
-
-@contextmanager
-def open_tensors(path: str) -> Iterator[Any]:
-    try:
-        with safe_open(path, framework="pt") as file:
-            yield file
-    except (OSError, SafetensorError) as error:
         raise StartupError(f"cannot read {path}: {error}") from error
 
 

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from mmserve.errors import StartupError
 from mmserve.models.decoder_spec import DecoderSpec
-from mmserve.models.loading.hub import open_tensors
+from mmserve.models.loading.tensors import tensor_names
 from mmserve.models.spec import DECODER_PREFIX
 
 _QWENS = {
@@ -25,12 +25,8 @@ def with_mtp(decoder: DecoderSpec, files: tuple[str, ...]) -> DecoderSpec:
     """A fine-tuned checkpoint's config often names a head that its files no longer have."""
     if not decoder.prediction_layers:
         return decoder
-    headed, modules = replace(decoder, has_mtp=True), set()
-    for path in files:
-        with open_tensors(path) as file:
-            modules |= {
-                decoder_name(name, headed).rpartition(".")[0] for name in file.offset_keys()
-            }
+    headed = replace(decoder, has_mtp=True)
+    modules = {decoder_name(name, headed).rpartition(".")[0] for name in tensor_names(files)}
     is_saved = all(_prefix(decoder) + module in modules for module in _NEEDED)
     return headed if is_saved or not files else decoder
 

@@ -10,7 +10,8 @@ import transformers
 from msgspec import Struct
 
 from mmserve.errors import StartupError
-from mmserve.models.loading.hub import fetch, fetch_weights, open_tensors, read_json
+from mmserve.models.loading.hub import fetch, fetch_weights, read_json
+from mmserve.models.loading.tensors import tensor_names
 from mmserve_vision.families.settings import Json, parse, require
 
 DECODERS = {"LlavaLlamaForCausalLM": "llama", "LlavaMistralForCausalLM": "mistral"}
@@ -59,10 +60,8 @@ def convert_settings(saved: Json, folder: Path) -> tuple[Json, Json]:
 
 def fetch_tower_weights(saved: Json, folder: Path, files: tuple[str, ...]) -> tuple[str, ...]:
     """There are none if the checkpoint's own files hold the tower, which training may change."""
-    for path in files:
-        with open_tensors(path) as file:
-            if any(name.startswith("model.vision_tower.") for name in file.offset_keys()):
-                return ()
+    if any(name.startswith("model.vision_tower.") for name in tensor_names(files)):
+        return ()
     name = _locate(saved["mm_vision_tower"], folder)
     try:
         return fetch_weights(name, fetch(name))

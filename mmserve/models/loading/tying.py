@@ -5,7 +5,7 @@ A config may not be able to say so: PaddleOCR-VL's `tie_word_embeddings: false` 
 
 import torch
 
-from mmserve.models.loading.hub import open_tensors
+from mmserve.models.loading.tensors import open_tensors
 from mmserve.models.spec import DECODER_PREFIX, EMBEDDING, HEAD
 
 _SAMPLE_ROWS = 16

@@ -9,9 +9,9 @@ from torch import Tensor
 from mmserve.errors import StartupError
 from mmserve.models.loading.checks import FLOATS, checked
 from mmserve.models.loading.extras import is_extra
-from mmserve.models.loading.hub import open_tensors
 from mmserve.models.loading.mtp import naming_the_way_out
 from mmserve.models.loading.stacked_experts import unstack_experts
+from mmserve.models.loading.tensors import read_tensors
 from mmserve.models.model import Model
 from mmserve.models.quantization.loader import PartLoader
 
@@ -84,13 +84,6 @@ def _from_files(
         raise StartupError(f"the checkpoint has tensors that would go unused: {_some(unknown)}")
     if missing := missing | parts.missing:
         raise StartupError(f"the checkpoint lacks tensors: {_some(sorted(missing))}")
-
-
-def read_tensors(files: tuple[str, ...]) -> Iterator[tuple[str, Tensor]]:
-    for path in files:
-        with open_tensors(path) as file:
-            for name in file.offset_keys():
-                yield name, file.get_tensor(name)
 
 
 def _read_tower(files: tuple[str, ...]) -> Iterator[tuple[str, Tensor]]:

@@ -57,9 +57,8 @@ def sections_of(packed: PackedAdapter, memory: Tensor) -> dict[str, Tensor]:
 def factors_of(block: Block, values: Tensor, outputs: int, inputs: int) -> tuple[Tensor, Tensor]:
     """A as [rank, inputs], and B as [rank, outputs]."""
     both = values[block.offset :][: block.rank * (inputs + outputs)]
-    return both[: block.rank * inputs].view(-1, inputs), both[block.rank * inputs :].view(
-        -1, outputs
-    )
+    a, b = both.tensor_split([block.rank * inputs])
+    return a.view(-1, inputs), b.view(-1, outputs)
 
 
 def own_part(

@@ -12,7 +12,7 @@ from torch import Tensor
 from mmserve.errors import StartupError
 from mmserve.models.loading.checks import FLOATS, check_dtype
 from mmserve.models.loading.extras import is_extra
-from mmserve.models.loading.weights import read_tensors
+from mmserve.models.loading.tensors import read_tensors
 from mmserve.models.lora.peft_config import CONFIG_FILE, NO_EXPERTS
 from mmserve.models.model import Model
 from mmserve.models.spec import EMBEDDING, HEAD

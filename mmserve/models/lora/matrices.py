@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from mmserve.errors import StartupError
-from mmserve.models.loading.hub import open_tensors
+from mmserve.models.loading.tensors import open_tensors
 from mmserve.models.lora.files import SavedLayer
 from mmserve.models.lora.peft_config import CONFIG_FILE, LoraConfig
 from mmserve.models.model import Model

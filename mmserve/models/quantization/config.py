@@ -10,8 +10,9 @@ from msgspec.structs import replace
 from mmserve.errors import StartupError
 from mmserve.models.decoder_spec import DecoderSpec
 from mmserve.models.loading.extras import skipped_part
-from mmserve.models.loading.hub import open_tensors, read_json
+from mmserve.models.loading.hub import read_json
 from mmserve.models.loading.mtp import decoder_name
+from mmserve.models.loading.tensors import open_tensors
 from mmserve.models.quantization.stacks import split_name
 from mmserve.models.spec import Quantization
 

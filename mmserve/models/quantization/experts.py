@@ -7,8 +7,6 @@ from torch import Tensor, nn
 from mmserve.models.layers.experts import Experts
 from mmserve.models.quantization.expert_matrices import ExpertMatrix, Fp8Matrix, Int4Matrix
 from mmserve.models.spec import Quantization
-from mmserve_kernels.experts import mixture
-from mmserve_kernels.experts.routing import Routing
 from mmserve_kernels.experts.weights import ExpertWeights
 
 MATRIX_PARTS = {"gate_up": ("gate_proj", "up_proj"), "down": ("down_proj",)}
@@ -26,21 +24,9 @@ class QuantizedExperts(Experts):
             self.matrices[matrix] = kind(self.spec.count, shares, quantization)
         self.registered_matrices = nn.ModuleList(self.matrices.values())
 
-    def forward(
-        self,
-        x: Tensor,
-        routing: Routing,
-        shared: Tensor | None = None,
-        shared_gate: Tensor | None = None,
-    ) -> Tensor:
-        gate_up, down = map(self.weights, MATRIX_PARTS)
-        return mixture.apply_experts(
-            x, routing, gate_up, down, self.decoder.activation, shared, shared_gate
-        )
-
     def weights(self, matrix: str) -> ExpertWeights:
         quantized = self.matrices.get(matrix)
-        return quantized.weights if quantized else self.get_parameter(matrix)
+        return quantized.weights if quantized else super().weights(matrix)
 
     def own_views(self) -> dict[str, Tensor]:
         plain: dict[str, Tensor] = {}
