@@ -6,8 +6,8 @@ from PIL import Image
 from mmserve_kernels.resize import resize
 from mmserve_vision.layout import Layout, View
 from mmserve_vision.tiles import cut_tiles
+from tests.kernels.precision import DEVICE
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SIDE = 8
 BICUBIC = Image.Resampling.BICUBIC
 PIXELS = np.random.default_rng(0).integers(1, 256, (21, 30, 3), dtype=np.uint8)

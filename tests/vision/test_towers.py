@@ -15,8 +15,8 @@ from mmserve_vision.resampling import bilinear_taps, blend
 from mmserve_vision.tiles import cut_tiles
 from mmserve_vision.towers.base import Tower
 from tests import checkpoints
+from tests.kernels.precision import DEVICE
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOLERANCE = {"atol": 1e-4, "rtol": 1e-4}
 
 every_model = pytest.mark.parametrize("name", checkpoints.TILED_MODELS)

@@ -18,8 +18,8 @@ from mmserve_vision.families.registry import build_tower, read_family, read_vide
 from mmserve_vision.layout import Footage
 from mmserve_vision.video.base import Pace, VideoLimits
 from tests.checkpoints import Oracle, picture, saved_settings
+from tests.kernels.precision import DEVICE
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TOLERANCE = {"atol": 1e-4, "rtol": 1e-4}
 IMAGES = [picture(*size) for size in ((100, 70), (31, 300), (900, 2), (120, 84))]
 
@@ -34,7 +34,7 @@ class Encoding:
         views = self.tower.checkpoint_views()
         for name, tensor in load_file(folder / "model.safetensors").items():
             name = self.tower.canonical_name(name)
-            if "language_model" not in name and not self.tower.is_unused(name):
+            if "language_model" not in name and "audio" not in name:
                 views[name].copy_(tensor)
         self.pool = torch.zeros(1, 32 * self.family.rows_per_tile, 64, dtype=dtype, device=device)
         store = SimpleNamespace(features=self.pool, device=torch.device(device))

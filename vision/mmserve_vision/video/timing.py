@@ -52,3 +52,8 @@ def _gaps(times: Sequence[float]) -> list[float]:
 def whole_seconds(footage: Footage, time: float) -> int:
     """A variable rate's times are computed, and must not fall just short of a whole second."""
     return int(time + (1e-6 if footage.times else 0))
+
+
+def minutes_and_seconds(footage: Footage, time: float) -> str:
+    minutes, seconds = divmod(whole_seconds(footage, time), 60)
+    return f"{minutes:02}:{seconds:02}"

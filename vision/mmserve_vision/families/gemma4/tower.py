@@ -16,7 +16,6 @@ from mmserve_vision.towers.layers import Linear, Linears, parameter, views_of_li
 from mmserve_vision.towers.whole import KNOWN_PACKINGS, Packing, WholeTower
 
 _EMBEDDER = "vision_tower.patch_embedder"
-_AUDIO = re.compile(r"(model\.)?(audio_tower|embed_audio)\.")
 _SHARED_BOUND = re.compile(r"^(vision_tower\..*\.)(k|v|up)(_proj\.input_m(?:in|ax))$")
 
 
@@ -103,9 +102,6 @@ class Gemma4Tower(WholeTower):
         if shared := _SHARED_BOUND.match(name):
             return shared[1] + ("gate" if shared[2] == "up" else "q") + shared[3]
         return name
-
-    def is_unused(self, canonical: str) -> bool:
-        return bool(_AUDIO.match(canonical))
 
     def pass_rows(self, tiles: int) -> int:
         return self.family.pass_rows * self.square_patches

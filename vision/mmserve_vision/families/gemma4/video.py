@@ -7,7 +7,7 @@ from mmserve_vision.families.gemma4.settings import read_budget
 from mmserve_vision.families.settings import GEMMA4_COLOURS, Json, require
 from mmserve_vision.layout import Clip, Footage, Layout, Sizing, View
 from mmserve_vision.video.base import BaseVideo, VideoLimits, read_base_video
-from mmserve_vision.video.timing import whole_seconds
+from mmserve_vision.video.timing import minutes_and_seconds
 
 _DEFAULT_BUDGET = 70
 
@@ -28,9 +28,8 @@ class Gemma4Video(BaseVideo, frozen=True, tag="gemma4"):
         columns, rows = fill_budget(footage.size, side, max(pixels // side**2, 1))
         pieces: list[str | int] = []
         for time in times:
-            minutes, seconds = divmod(whole_seconds(footage, time), 60)
             before = f"{END} " if pieces else ""
-            pieces += f"{before}{minutes:02}:{seconds:02} {START}", columns * rows
+            pieces += f"{before}{minutes_and_seconds(footage, time)} {START}", columns * rows
         size = columns * side, rows * side
         clip = Clip(frames, size, self.resample)
         return Layout(footage.size, (View((size,), ()),), (*pieces, END), clip=clip)

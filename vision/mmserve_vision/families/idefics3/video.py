@@ -18,7 +18,7 @@ from mmserve_vision.families.idefics3.numbers import in_words
 from mmserve_vision.families.settings import Count, Json, Side, parse, require
 from mmserve_vision.layout import Clip, Footage, Layout, Sizing, View
 from mmserve_vision.video.base import BaseVideo, Pace, VideoLimits, read_base_video
-from mmserve_vision.video.timing import whole_seconds
+from mmserve_vision.video.timing import minutes_and_seconds, whole_seconds
 
 _DEFAULT_FPS, _DEFAULT_FRAMES = 1.0, 64  # those of the published checkpoints
 _MARGIN = 1  # the seconds that are left out at each end of a long video
@@ -63,8 +63,7 @@ class SmolVlmVideo(BaseVideo, frozen=True, tag="smolvlm"):
         )
         pieces: list[str | int] = []
         for time in times:
-            minutes, seconds = divmod(whole_seconds(footage, time), 60)
-            label = f"\nFrame from {minutes:02}:{seconds:02}:{FENCE}{OVERVIEW}"
+            label = f"\nFrame from {minutes_and_seconds(footage, time)}:{FENCE}{OVERVIEW}"
             pieces += text + label, self.rows_per_frame
             text = FENCE
         side = self.tile_size
