@@ -261,12 +261,17 @@ def waits_first(ptx):
     return bool(wait) and not (can_pass_by or touches)
 
 
+def report(at_start_up, serving):
+    """The kernels of start-up, and the names of those that serving would have to compile."""
+    kernels = {kernel.hash: kernel for kernel in at_start_up}
+    late = sorted({kernel.name for kernel in serving if kernel.hash not in kernels})
+    return {"kernels": list(map(describe, kernels.values())), "compiled_late": late}
+
+
 if __name__ == "__main__":
     capability = int(sys.argv[1])
     with compiling_for(capability) as at_start_up:
         launch_everything(capability, [1], (1, *VARIANT_ROWS))
     with compiling_for(capability) as serving:
         launch_everything(capability, [16, 37], [*range(1, 70), *range(70, 1100, 29), 4096])
-    kernels = {kernel.hash: kernel for kernel in at_start_up}
-    late = sorted({kernel.name for kernel in serving if kernel.hash not in kernels})
-    print(json.dumps({"kernels": list(map(describe, kernels.values())), "compiled_late": late}))
+    print(json.dumps(report(at_start_up, serving)))

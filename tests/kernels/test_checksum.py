@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from mmserve_kernels.checksum import Pieces, checksum_torch, checksum_triton
+from tests.kernels.precision import DEVICE
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 UNITS = 5
 # Less than a piece, two and a bit, and exactly one.
 PARTS = [((3, 10), torch.bfloat16), ((2, 8200), torch.float32), ((32768,), torch.float8_e4m3fn)]

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from tests import CHECKOUT
 from tests.kernels.ahead_of_time import GPUS
@@ -17,9 +18,10 @@ STORE_VECTORS = (
 )
 
 
-def compile_for(capability):
+def run_compiler(module, *arguments):
+    """Its JSON record. It needs a process of its own, since here kernels are interpreted."""
     printed = subprocess.run(
-        [sys.executable, "-m", "tests.kernels.ahead_of_time", str(capability)],
+        [sys.executable, "-m", module, *map(str, arguments)],
         cwd=CHECKOUT,
         env=os.environ | QUICKLY,
         stdout=subprocess.PIPE,
@@ -29,6 +31,7 @@ def compile_for(capability):
 
 
 def test_every_shape_compiles_at_start_up_and_fits_each_gpu():
+    compile_for = partial(run_compiler, "tests.kernels.ahead_of_time")
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for capability, report in zip(GPUS, pool.map(compile_for, GPUS), strict=True):
             print(f"sm_{capability}")

@@ -2,9 +2,7 @@ import pytest
 import torch
 
 from mmserve_kernels.layer_norm import layer_norm_torch, layer_norm_triton
-
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+from tests.kernels.precision import DEVICE, every_dtype
 
 
 def draw(width, dtype):
@@ -13,7 +11,7 @@ def draw(width, dtype):
     return [torch.randn(shape, generator=generator).to(DEVICE, dtype) for shape in shapes]
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@every_dtype
 @pytest.mark.parametrize("width", [48, 768, 1024, 1152])
 @pytest.mark.parametrize("adds", [True, False])
 def test_kernel_matches_its_twin(adds, width, dtype):

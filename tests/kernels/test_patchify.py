@@ -5,9 +5,8 @@ from torch.nn.functional import conv2d
 from transformers.image_transforms import normalize, rescale
 
 from mmserve_kernels.patchify import padded_patch_length, patchify_torch, patchify_triton
+from tests.kernels.precision import DEVICE, every_dtype
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 CLIP = (1 / 255, (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711))
 
 
@@ -16,7 +15,7 @@ def random_tiles(count, side):
     return torch.randint(256, (count, side, side, 3), generator=generator, dtype=torch.uint8)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@every_dtype
 @pytest.mark.parametrize(
     ("count", "side", "patch"),
     [(2, 28, 14), (1, 45, 14), (3, 32, 16), pytest.param(17, 336, 14, marks=pytest.mark.gpu)],

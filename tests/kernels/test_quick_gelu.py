@@ -2,12 +2,10 @@ import pytest
 import torch
 
 from mmserve_kernels.quick_gelu import quick_gelu_torch, quick_gelu_triton
-
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
+from tests.kernels.precision import DEVICE, every_dtype
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@every_dtype
 @pytest.mark.parametrize("width", [80, 4096, 4304])
 def test_kernel_matches_its_twin_in_place(width, dtype):
     values = torch.linspace(-30, 30, 6 * width).view(2, 3, width).to(DEVICE, dtype)

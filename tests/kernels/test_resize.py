@@ -4,8 +4,8 @@ import torch
 from PIL.Image import Resampling
 
 from mmserve_kernels.resize import _resize_axis_kernel, resize, resize_pillow, resize_triton
+from tests.kernels.precision import DEVICE
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 MODEL_FILTERS = [Resampling.BILINEAR, Resampling.BICUBIC, Resampling.LANCZOS]
 FILTERS = [*MODEL_FILTERS, Resampling.NEAREST, Resampling.BOX, Resampling.HAMMING]
 

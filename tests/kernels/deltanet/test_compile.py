@@ -1,26 +1,12 @@
-import json
-import os
-import subprocess
-import sys
-
-from tests import CHECKOUT
 from tests.kernels.deltanet.ahead_of_time import TARGETS
-from tests.kernels.test_compile import QUICKLY
+from tests.kernels.test_compile import run_compiler
 
 DECODES = ["decode"] * 3  # of one token, of drafts, and of those that were accepted
 NAMES = [f"_delta_{name}_kernel" for name in ("conv", "solve", "scan", "finish", *DECODES)]
 
 
 def test_each_kernel_compiles_once_and_fits_each_gpu():
-    printed = subprocess.run(
-        [sys.executable, "-m", "tests.kernels.deltanet.ahead_of_time"],
-        cwd=CHECKOUT,
-        env=os.environ | QUICKLY,
-        stdout=subprocess.PIPE,
-        check=True,
-    ).stdout
-    reports = json.loads(printed.splitlines()[-1])
-
+    reports = run_compiler("tests.kernels.deltanet.ahead_of_time")
     for (_, kilobytes, dtype), kernels in zip(TARGETS, reports, strict=True):
         assert [kernel["name"] for kernel in kernels] == NAMES
         for kernel in kernels:

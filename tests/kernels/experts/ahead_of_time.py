@@ -8,7 +8,7 @@ import torch
 from mmserve_kernels.experts.mixture import apply_experts_triton, variant_tokens
 from mmserve_kernels.experts.routing import route_triton
 from mmserve_kernels.experts.weights import Fp8Experts, Int4Experts
-from tests.kernels.ahead_of_time import BF16, compiling_for, describe
+from tests.kernels.ahead_of_time import BF16, compiling_for, report
 
 EXPERTS, ACTIVE, HIDDEN, SIZE = 128, 8, 1024, 704  # a size that fills no last block
 FORMATS = {
@@ -28,18 +28,16 @@ def launch_mixture(tokens, empty):
     apply_experts_triton(x, routing, *weights, "gelu_tanh", x, logits[:, EXPERTS:])
 
 
-def report(capability, empty):
+def compile_for(capability, empty):
     with compiling_for(capability) as at_start_up:
         for tokens in variant_tokens(EXPERTS, ACTIVE):
             launch_mixture(tokens, empty)
     with compiling_for(capability) as serving:
         for tokens in (*range(1, 20), *range(20, 1100, 27), 4096):
             launch_mixture(tokens, empty)
-    kernels = {kernel.hash: kernel for kernel in at_start_up}
-    late = sorted({kernel.name for kernel in serving if kernel.hash not in kernels})
-    return {"kernels": list(map(describe, kernels.values())), "compiled_late": late}
+    return report(at_start_up, serving)
 
 
 if __name__ == "__main__":
     capability, *formats = sys.argv[1:]
-    print(json.dumps({name: report(int(capability), FORMATS[name]) for name in formats}))
+    print(json.dumps({name: compile_for(int(capability), FORMATS[name]) for name in formats}))

@@ -1,15 +1,9 @@
 """What the interpreter cannot show: that the experts' kernels compile for real GPUs, and fit."""
 
-import json
-import os
-import subprocess
-import sys
-
 import pytest
 
-from tests import CHECKOUT
 from tests.kernels.ahead_of_time import GPUS
-from tests.kernels.test_compile import QUICKLY
+from tests.kernels.test_compile import run_compiler
 
 
 @pytest.mark.parametrize(
@@ -17,15 +11,8 @@ from tests.kernels.test_compile import QUICKLY
     [(86, "bf16 int4"), (89, "fp8 block_fp8"), (90, "bf16 int4 fp8 block_fp8")],
 )
 def test_every_variant_compiles_at_start_up_and_fits(capability, formats):
-    module = "tests.kernels.experts.ahead_of_time"
-    printed = subprocess.run(
-        [sys.executable, "-m", module, str(capability), *formats.split()],
-        cwd=CHECKOUT,
-        env=os.environ | QUICKLY,
-        stdout=subprocess.PIPE,
-        check=True,
-    ).stdout
-    for format, report in json.loads(printed.splitlines()[-1]).items():
+    reports = run_compiler("tests.kernels.experts.ahead_of_time", capability, *formats.split())
+    for format, report in reports.items():
         assert report["compiled_late"] == [], format
         for kernel in report["kernels"]:
             assert kernel["shared_memory"] <= GPUS[capability].shared_memory, (format, kernel)

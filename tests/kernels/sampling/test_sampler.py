@@ -12,13 +12,12 @@ from mmserve_kernels.sampling.sampler import (
     sample_torch,
     sample_triton,
 )
+from tests.kernels.precision import DEVICE, every_dtype
 
 # The interpreter runs on NumPy, which warns of the infinities that the kernels rely on.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 VOCAB = 4096 + 1008  # A whole chunk and a partial one.
-DTYPES = [torch.float32, torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.gpu)]
 both = pytest.mark.parametrize("sampler", [sample_torch, sample_triton], ids=["twin", "kernel"])
 
 
@@ -159,7 +158,7 @@ def test_twin_matches_transformers(seed):
         torch.testing.assert_close(logprob, row.double().log_softmax(0)[token].float())
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@every_dtype
 def test_kernel_matches_twin(dtype):
     requests = mixed_requests(VOCAB)
     arguments = random_logits(len(requests), VOCAB).to(dtype), requests, range(VOCAB - 300, VOCAB)
