@@ -91,7 +91,10 @@ def measure(name: str, questions: list[Question], device: str) -> None:
             print(f"| {mode} | {rms:.3f} | {agreement:.1%} | {perplexity:.2f} |", flush=True)
 
 
-if __name__ == "__main__":
-    device = sys.argv[1] if len(sys.argv) > 1 else "cpu"
+def main(device: str = "cpu") -> None:
     measure(TEXT_MODEL, text_questions(), device)
     measure(DEFAULT_MODEL, image_questions(), device)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -14,6 +14,7 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import mean, median
 from types import SimpleNamespace
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -22,7 +23,7 @@ from mmserve.engine import drafts
 from mmserve.engine.drafter import Drafter
 from mmserve.engine.engine import Engine
 from mmserve.engine.lookup import Guess
-from mmserve.ipc.messages import Boot, Submit
+from mmserve.ipc.messages import Boot, Progress, Submit
 from mmserve.ipc.recorder import Recorder
 from mmserve.models.loading.config import read_spec
 from mmserve.request import Request, Sampling, Source
@@ -34,8 +35,10 @@ from mmserve.worker.sizing import build_scheduler
 CONTEXT, TOKEN = 1000, 5
 CASES = ["1x0", "1x4", "1x15", "16x3", "16x15", "64x0"]
 
+Loaded = tuple[Store, ModelRunner]
 
-def load(model: str) -> tuple[Store, ModelRunner]:
+
+def load(model: str) -> Loaded:
     settings = Settings(model_path=model, load_format="dummy", max_total_tokens=131072)
     store = Store.load(Boot(settings, read_spec(settings, Path(model))), SimpleNamespace(send=id))
     runner = ModelRunner(store)
@@ -45,11 +48,13 @@ def load(model: str) -> tuple[Store, ModelRunner]:
     return store, runner
 
 
-def step_times(loaded, streams: int, tokens_each: int, steps: int, **sampling) -> list[float]:
+def step_times(
+    loaded: Loaded, streams: int, tokens_each: int, steps: int, **sampling: Any
+) -> list[float]:
     """The seconds between steps in which every stream gained so many tokens."""
     (store, runner), times = loaded, []
 
-    def receive(progress):
+    def receive(progress: Progress) -> None:
         assert not (progress.failures or progress.load.step_retries or progress.load.not_finite)
         if len(progress.tokens) == streams * tokens_each:
             times.append(time.perf_counter())
@@ -67,7 +72,7 @@ def step_times(loaded, streams: int, tokens_each: int, steps: int, **sampling) -
     return [later - earlier for earlier, later in pairwise(times)]
 
 
-def with_right_drafts(loaded, streams: int, count: int) -> float:
+def with_right_drafts(loaded: Loaded, streams: int, count: int) -> float:
     guess = Guess(array("i", [TOKEN] * (drafts.MAX_GUESS - 1)), Source.NGRAM, 0)
     with (
         patch.object(drafts.Lookup, "guess", lambda *_: guess),
@@ -76,7 +81,7 @@ def with_right_drafts(loaded, streams: int, count: int) -> float:
         return median(step_times(loaded, streams, 1 + count, 24, logit_bias={TOKEN: 100}))
 
 
-def with_none(loaded, streams: int) -> float:
+def with_none(loaded: Loaded, streams: int) -> float:
     return mean(step_times(loaded, streams, 1, 100, temperature=100))
 
 
