@@ -187,9 +187,9 @@ class Engine:
 
     def _launch(self, plan: Plan) -> None:
         self._launched += 1
-        self._recorder.record(
-            self._launched, [(c.sequence.id, c.start, c.through) for c in plan.chunks]
-        )
+        # Without its slack, a stream whose last drafts held would seem to have been catching up.
+        members = [(c.sequence.id, c.start + c.slack, c.through) for c in plan.chunks]
+        self._recorder.record(self._launched, members)
         launched_at = time.monotonic()
         launched = _attempt(lambda: self._runner.launch(plan))
         if isinstance(launched, _Fault):

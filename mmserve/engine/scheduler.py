@@ -29,6 +29,7 @@ from mmserve.engine.turns import Turns
 
 # After a death every stream is a suspect, and stands still until it has had its own short step.
 _TRIAL_TURN_TOKENS, _LEAST_STEP_TOKENS = 256, 32
+_STEPS_IN_FLIGHT = 2  # so many tokens long is the trial of a stream that had no drafts
 
 
 class Scheduler:
@@ -271,5 +272,11 @@ class Scheduler:
         if self._tried_tokens >= _TRIAL_TURN_TOKENS:
             yield innocent
         yield [each for each in self.running if each.trial and each.computed < each.trial_from]
-        yield from trials.values()
+        yield from sorted(trials.values(), key=lambda trial: _turns_had(trial[0]))
         yield innocent
+
+
+def _turns_had(suspect: Sequence) -> int:
+    """Drafts lengthen a stream's trial by a step each, which the next stream must not wait out."""
+    tried = suspect.computed - suspect.trial_from if suspect.trial_from else 0
+    return max(tried, 0) // _STEPS_IN_FLIGHT

@@ -39,7 +39,7 @@ class MortalRunner(FakeRunner):
 
     def launch(self, plan):
         launched = super().launch(plan)
-        if self._is_fatal(plan):
+        if self._is_fatal([chunk for chunk, _ in self._placed]):
             launched.wait = _crash
         return launched
 
@@ -107,7 +107,7 @@ class SimulatedManager:
         os.close(descriptor)
         self.to_worker, self._to_front = deque(), deque()
         self.turns_to_standby = self._simulation.standby_turns
-        capacity = Capacity(ROWS, step_tokens=24)
+        capacity = Capacity(ROWS, **self._simulation.sizes)
         scheduler = Scheduler(capacity, PagePool(PAGES), FeatureCache(1, 1, None))
         if batch_cap := self._supervisor.activation(self._rank).batch_cap:
             scheduler.batch_cap.lower(batch_cap, 3600)
@@ -119,14 +119,22 @@ class SimulatedManager:
 
 class Simulation:
     def __init__(
-        self, overlaps=False, fatal_rows=ROWS + 1, replicas=1, reload_turns=0, standby_turns=1
+        self,
+        overlaps=False,
+        fatal_rows=ROWS + 1,
+        replicas=1,
+        reload_turns=0,
+        standby_turns=1,
+        **sizes,
     ):
-        self._fatal_rows = fatal_rows
+        self._fatal_rows, self.sizes = fatal_rows, {"step_tokens": 24} | sizes
         self.reload_turns, self.standby_turns = reload_turns, standby_turns
         letters = SimpleNamespace(special_ids=(), token_bytes=lambda id: chr(id).encode())
         self.supervisor = Supervisor(letters, None, Quarantine(3600), Mock(), replicas)
         self.fatal_positions = {}
         """By a prompt: the position at which it kills the worker."""
+        self.fatal_drafts = set()
+        """The prompts whose answers kill the worker with any draft."""
         self.deaths = 0
         self.deaths_attended = Counter()
         self.new_runner = partial(MortalRunner, self._is_fatal, overlaps)
@@ -183,11 +191,15 @@ class Simulation:
             self.deaths += 1
             self.deaths_attended.update(self.managers[rank].die(from_outside))
 
-    def _is_fatal(self, plan):
-        return len(plan.chunks) >= self._fatal_rows or any(
-            chunk.start <= self.fatal_positions.get(chunk.sequence.request.prompt, -1) < chunk.end
-            for chunk in plan.chunks
-        )
+    def _is_fatal(self, chunks):
+        def kills(chunk, prompt):
+            has_fatal_draft = chunk.drafts and prompt in self.fatal_drafts
+            return (
+                has_fatal_draft or chunk.start <= self.fatal_positions.get(prompt, -1) < chunk.end
+            )
+
+        is_too_large = len(chunks) >= self._fatal_rows
+        return is_too_large or any(kills(each, each.sequence.request.prompt) for each in chunks)
 
 
 def _crash():
