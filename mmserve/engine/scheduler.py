@@ -104,12 +104,12 @@ class Scheduler:
         for group in self._groups():
             if resting:
                 group = [sequence for sequence in group if sequence not in resting]
-            plan = self._builder.build(
-                self.budget.limit, self.batch_cap.limit, group, turns, self._turns.long_calls
-            )
+            budget, cap = self.budget.limit, self.batch_cap.limit
+            plan = self._builder.build(budget, cap, group, turns, self._turns.long_calls)
             if plan.chunks:
-                if not plan.prompt_costs.total():
-                    self._drafter.extend(plan, self.budget.limit)
+                # A cap follows a failure with no culprit, which drafts may have caused as well.
+                if cap == self.capacity.rows and not plan.prompt_costs.total():
+                    self._drafter.extend(plan, budget)
                 self._turns.charge(plan.prompt_costs)
                 tried = self._tried_tokens + max(plan.cost, _LEAST_STEP_TOKENS)
                 self._tried_tokens = tried if plan.chunks[0].sequence.trial else 0

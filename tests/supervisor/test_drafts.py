@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 
 from mmserve.engine import drafts
+from mmserve.supervisor.blame import MAX_DEATHS
 from tests.engine.device import Oracle
 from tests.supervisor.simulation import Simulation
 from tests.supervisor.test_blame import outcome, question
@@ -56,3 +57,16 @@ def test_a_fatal_token_that_comes_as_a_draft_costs_two_deaths(simulation, positi
     simulation.finish()
     assert list(map(outcome, [culprit, *bystanders])) == [422, 200, 200, 200]
     assert simulation.deaths == 2
+
+
+def test_requests_whose_drafts_are_fatal_wear_nobody_down(simulation):
+    """Each passes its trial, which has no drafts, so none of them is ever convicted."""
+    bystander = simulation.submit(question(0, new=300))
+    for number in range(1, 2 * MAX_DEATHS):
+        asked = question(number, new=20)
+        simulation.fatal_drafts.add(asked.prompt)
+        culprit = simulation.submit(asked)
+        while not culprit.finish:
+            simulation.run(1)
+    simulation.finish()
+    assert (outcome(bystander), simulation.deaths) == (200, 1)
