@@ -3,39 +3,23 @@
 A step whose draws need masks is launched in two parts, so that the masks are worked out while its
 forward pass runs. Whoever's mask comes too late is parked, and draws in a later step.
 
-It also handles the failures that a process survives. A step that raises is undone and run again in
-halves, and a request is convicted only if it fails again, alone, while the canary passes.
+A step that raises is undone here, and the bisector decides how its requests go on.
 """
 
-import logging
 import time
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from mmserve.engine.acceptor import Acceptor
 from mmserve.engine.adapters import AdapterSlots
-from mmserve.engine.cache.pages import PAGE_SIZE
-from mmserve.engine.plan import NOT_FINITE, Chunk, Launched, Plan, Runner
+from mmserve.engine.bisector import Bisector, StepError, attempt
+from mmserve.engine.plan import NOT_FINITE, Launched, Plan, Runner
 from mmserve.engine.prompt_work import prompt_work
 from mmserve.engine.scheduler import Scheduler
 from mmserve.engine.sequence import Sequence
 from mmserve.ipc.masks import Mask
-from mmserve.ipc.messages import (
-    Failure,
-    Load,
-    Message,
-    NeedPixels,
-    Progress,
-    Retrying,
-    Submit,
-)
+from mmserve.ipc.messages import Failure, Load, Message, NeedPixels, Progress, Submit
 from mmserve.ipc.recorder import Recorder
-
-_THROTTLE_SECONDS = 10
-
-T = TypeVar("T")
-
-log = logging.getLogger(__name__)
 
 
 class _InFlight(NamedTuple):
@@ -43,11 +27,6 @@ class _InFlight(NamedTuple):
     plan: Plan
     launched: Launched
     launched_at: float
-
-
-class _Fault(NamedTuple):
-    cause: str
-    out_of_memory: bool
 
 
 class Holdup(NamedTuple):
@@ -70,7 +49,7 @@ class Engine:
         adapter_slots: int = 0,
     ) -> None:
         self._scheduler, self._runner, self._recorder = scheduler, runner, recorder
-        self._send = send
+        self._send, self._bisector = send, Bisector(scheduler, send, self.convict)
         self.adapters = AdapterSlots(adapter_slots)
         """Start its loads only between turns: by then no step reads what a slot held before."""
         self._sequences: dict[int, Sequence] = {}
@@ -81,7 +60,7 @@ class Engine:
         self._launched = 0
         self._settled_at = 0.0
         self._step_seconds = [0.0, 0.0]  # of the last step without prompts, and the last with
-        self._retries = self._memory_retries = self._not_finite = self._late_masks = 0
+        self._late_masks = 0
         self._progress = Progress(0, Load(), [], [], [])
 
     @property
@@ -191,8 +170,8 @@ class Engine:
         members = [(c.sequence.id, c.start + c.slack, c.through) for c in plan.chunks]
         self._recorder.record(self._launched, members)
         launched_at = time.monotonic()
-        launched = _attempt(lambda: self._runner.launch(plan))
-        if isinstance(launched, _Fault):
+        launched = attempt(lambda: self._runner.launch(plan))
+        if isinstance(launched, StepError):
             self._retry(plan, launched)
             return
         self.settle()
@@ -213,18 +192,18 @@ class Engine:
             self._late_masks += len(late)
             park = self._scheduler.park
             plan.chunks = [park(each) if each.sequence in late else each for each in plan.chunks]
-        if fault := _attempt(lambda: self._runner.draw(plan, late)):
+        if error := attempt(lambda: self._runner.draw(plan, late)):
             self._in_flight = None
             self._unstage(plan)
             plan.encodes.clear()  # those went well, and others may have their results by now
-            self._retry(plan, fault)
+            self._retry(plan, error)
         return True
 
-    def _retry(self, plan: Plan, fault: _Fault) -> None:
+    def _retry(self, plan: Plan, error: StepError) -> None:
         self._runner.recover()
         spoilt = self._scheduler.undo(plan)
         self.settle()
-        self._narrow_down(plan, *fault)
+        self._bisector.on_error(plan, error)
         # Any sooner, they would lose the tokens of the step before, and escape their trial.
         self._scheduler.restart(spoilt)
         self._report(self._launched)
@@ -256,7 +235,7 @@ class Engine:
             if chunk.is_void:
                 continue
             if NOT_FINITE in outcome.tokens[draw:end]:
-                self._retry_cold(chunk, plan)
+                self._bisector.on_not_finite(chunk, plan)
                 continue
             sequence, has_finished = chunk.sequence, acceptor.accept(chunk, draw)
             if sequence.id in self.on_trial and not sequence.trial:
@@ -265,50 +244,6 @@ class Engine:
             if has_finished:
                 self._remove(sequence.id)
         self._report(number)
-
-    def _retry_cold(self, chunk: Chunk, plan: Plan) -> None:
-        """The NaN may have come from a cache or a neighbour, so the request gets a try without."""
-        sequence, is_repeat = chunk.sequence, chunk.sequence.was_not_finite
-        self._not_finite += 1
-        self._scheduler.distrust(sequence)
-        if is_repeat and _is_lone_trial(plan):
-            self._convict(sequence, "the model's logits for it are not finite")
-            return
-        if is_repeat:
-            self._halve_batch(plan)
-        self._scheduler.put_on_trial([(sequence, chunk.through)])
-
-    def _narrow_down(self, plan: Plan, cause: str, out_of_memory: bool) -> None:
-        scheduler = self._scheduler
-        self._retries += 1
-        self._memory_retries += out_of_memory
-        if any(chunk.is_void for chunk in plan.chunks):
-            return  # it may have been the fault of one that has ended since, so all get a new try
-        size = min(plan.cost, scheduler.budget.limit)
-        can_shrink = out_of_memory and size > PAGE_SIZE
-        is_new, is_lone = not plan.chunks[0].sequence.trial, _is_lone_trial(plan)
-        if is_lone and not can_shrink:
-            self._convict(plan.chunks[0].sequence, cause)
-            return
-        # The limits bind everyone, so they do not fall with each halving of the suspects.
-        if can_shrink and (is_new or is_lone):
-            scheduler.budget.lower(size // 2, _THROTTLE_SECONDS)
-        if is_new:
-            self._send(Retrying(cause, len(plan.chunks)))
-            self._halve_batch(plan)
-        members = [(chunk.sequence, chunk.through) for chunk in plan.chunks]
-        scheduler.put_on_trial(members[: len(members) // 2])
-        scheduler.put_on_trial(members[len(members) // 2 :])
-
-    def _halve_batch(self, plan: Plan) -> None:
-        """In case the size itself is the cause. A conviction lifts the cap."""
-        if len(plan.chunks) > 1:
-            self._scheduler.batch_cap.lower(len(plan.chunks) // 2, _THROTTLE_SECONDS)
-
-    def _convict(self, sequence: Sequence, cause: str) -> None:
-        self.convict([sequence.id], cause, with_image=bool(sequence.request.images))
-        self._scheduler.batch_cap.restore()
-        self._scheduler.budget.restore()
 
     def _report(self, step: int) -> None:
         self._progress.step, self._progress.load = step, self._load()
@@ -325,28 +260,9 @@ class Engine:
             feature_tiles_in_use=scheduler.features.tiles_in_use,
             preemptions=scheduler.preemptions,
             late_masks=self._late_masks,
-            step_retries=self._retries,
-            out_of_memory_retries=self._memory_retries,
-            not_finite=self._not_finite,
+            step_retries=self._bisector.retries,
+            out_of_memory_retries=self._bisector.memory_retries,
+            not_finite=self._bisector.not_finite,
             feature_hits=scheduler.features.hits,
             feature_misses=scheduler.features.misses,
         )
-
-
-def _attempt(launch: Callable[[], T]) -> T | _Fault:
-    """Keeps no traceback, which would keep the step's tensors alive."""
-    try:
-        return launch()
-    except Exception as error:
-        log.debug("a step failed", exc_info=True)
-        return _Fault(describe_error(error), isinstance(error, MemoryError))
-
-
-def _is_lone_trial(plan: Plan) -> bool:
-    return len(plan.chunks) == 1 and bool(plan.chunks[0].sequence.trial)
-
-
-def describe_error(error: Exception) -> str:
-    if isinstance(error, MemoryError):
-        return "out of memory"
-    return f"{type(error).__name__}: {error}".splitlines()[0]

@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
 
+from mmserve.engine.bisector import describe_error
 from mmserve.engine.cache.features import FeatureCache
-from mmserve.engine.engine import Engine, describe_error
+from mmserve.engine.engine import Engine
 from mmserve.faults import Fault, fail_at
 from mmserve.ipc.channel import Channel
 from mmserve.ipc.messages import AddAdapter, Message, Pixels, Submit

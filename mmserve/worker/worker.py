@@ -88,13 +88,12 @@ class Worker:
         self._engine = Engine(
             self._scheduler, self._runner, self._recorder, self._report, boot.spec.adapter_slots
         )
+        caches, features = self._scheduler.caches, self._scheduler.features
         self._indexer: Indexer | None = None
         if index := self._store.index:
-            caches = self._scheduler.caches, self._scheduler.features
-            self._indexer = Indexer(index, StoreChecksums(self._store), *caches)
+            self._indexer = Indexer(index, StoreChecksums(self._store), caches, features)
         self._chores = Chores(
-            *(channel, self._recorder, self._store, self._runner, self._engine),
-            *(self._scheduler.features, faults),
+            channel, self._recorder, self._store, self._runner, self._engine, features, faults
         )
         self._inbox: SimpleQueue[Mail] = SimpleQueue()
         self._filled = self._inbox
