@@ -21,6 +21,7 @@ from mmserve.runner.buckets import Buckets
 from mmserve.runner.entries import NO_SLOT
 from mmserve.runner.graphs import Graphs, Stage
 from mmserve.runner.inputs import Inputs
+from mmserve.runner.sampler import Sampler
 from mmserve.runner.store import Store
 from mmserve_kernels.attention.paged import AttentionBatch
 from mmserve_kernels.drafts.stream import STREAM_WORDS, Stream
@@ -39,26 +40,20 @@ class MtpDrafter:
         buckets: Buckets,
         graphs: Graphs,
         hidden: Tensor,
-        logits: Tensor,
-        drawn: Tensor,
-        last_tokens: Tensor,
+        sampler: Sampler,
     ) -> None:
-        """The tensors are the runner's."""
+        """`hidden` is where the decoder leaves a step's hidden states."""
         decoder = store.model.decoder
         assert decoder.mtp and store.mtp_cache
         self._decoder, self._head, self._cache = decoder, decoder.mtp, store.mtp_cache
         self._inputs, self._buckets, self._graphs = inputs, buckets, graphs
-        self._sections, self._step, self._features = (
-            inputs.device,
-            inputs.to_place(),
-            store.features,
-        )
-        self._hidden, self._logits, self._drawn = hidden, logits, drawn
-        self._last_tokens = last_tokens
+        self._sections, self._step = inputs.device, inputs.to_place()
+        self._hidden, self._logits, self._drawn = hidden, sampler.logits, sampler.drawn
+        self._features, self._last_tokens = store.features, sampler.last_tokens
         self._rotary = Rotary(*astuple(decoder.spec.page_groups["full"].rope))
-        self._kept = hidden.new_zeros(len(last_tokens), hidden.shape[1])
+        self._kept = hidden.new_zeros(len(self._last_tokens), hidden.shape[1])
         """By row: the hidden state from which its newest token was drawn."""
-        self._fed_back = hidden.new_zeros(len(logits), hidden.shape[1])
+        self._fed_back = hidden.new_zeros(len(self._logits), hidden.shape[1])
 
     def stages(self) -> Iterator[tuple[Stage, int | tuple[int, int]]]:
         shapes = self._buckets.shapes + self._buckets.draft_shapes

@@ -1,7 +1,6 @@
 """Runs a plan on the device: towers, embedding, decoder, then logits and sampling.
 
-Nothing here waits for the device. A drawn token stays there, in `_last_tokens`, where the next
-step finds it before the host has seen it.
+Nothing here waits for the device. A drawn token stays there for the next step.
 """
 
 import errno
@@ -9,7 +8,6 @@ import logging
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
-import numpy as np
 import torch
 
 from mmserve.engine.plan import NOT_FINITE, Chunk, Plan
@@ -17,7 +15,6 @@ from mmserve.engine.sequence import Sequence
 from mmserve.models.layers.forward_batch import ForwardBatch, Rows
 from mmserve.models.quantization.layers import quantized_projections
 from mmserve.models.spec import EMBEDDING
-from mmserve.request import IMAGE_SLOT
 from mmserve.runner.adapter_pool import AdapterPool
 from mmserve.runner.buckets import Buckets, Shape
 from mmserve.runner.canary import canary_plan
@@ -27,8 +24,8 @@ from mmserve.runner.inputs import Inputs
 from mmserve.runner.mtp import MtpDrafter
 from mmserve.runner.outcome import PendingOutcome
 from mmserve.runner.parking import Parking
-from mmserve.runner.pooler import Pooler
 from mmserve.runner.rows import RowStates
+from mmserve.runner.sampler import Sampler
 from mmserve.runner.stopwatch import Stopwatch
 from mmserve.runner.store import Store
 from mmserve.runner.verifier import Verifier
@@ -36,8 +33,6 @@ from mmserve_kernels.attention.paged import QUERY_TILE
 from mmserve_kernels.embedding import embed
 from mmserve_kernels.fallback import trial, uses_twins
 from mmserve_kernels.matmul.thin import THIN_SHAPES
-from mmserve_kernels.sampling.sampler import ROW_WORDS, sample
-from mmserve_kernels.transfer import to_device
 
 log = logging.getLogger(__name__)
 
@@ -49,29 +44,21 @@ class ModelRunner:
         sizes, pads = (plan.rows, plan.most_tokens, plan.tower_tiles), device.type == "cuda"
         self._buckets = Buckets(*sizes, pads, store.spec.is_fp8, bool(plan.draft_tokens))
         self._graphs = Graphs()
-        self._states = RowStates()
-        self._inputs = Inputs(store, self._buckets, self._states)
+        states = RowStates()
+        self._inputs = Inputs(store, self._buckets, states)
         self.adapters = AdapterPool(store) if store.spec.adapter_slots else None
         self._encoder = make_encoder(store, self._buckets, self._graphs, self.adapters)
 
-        tokens, rows, *_ = self._inputs.largest
-        self._rows = self._decoder.empty_rows(tokens)
+        self._rows = self._decoder.empty_rows(self._inputs.largest.tokens)
         self._residual = self._rows.residual
         self._parking = Parking(self._rows, self._decoder.empty_rows(plan.rows + 1))
         self._outcome = PendingOutcome(device)
-        self._logits = self._residual.new_empty(self._buckets.head_rows, spec.vocab_size)
-        self._drawn = torch.zeros(rows, 2, dtype=torch.int32, device=device)
-        self._pooler = Pooler(store, rows) if store.spec.pooled_size else None
-        self._last_tokens = torch.zeros(plan.rows + 1, dtype=torch.int32, device=device)
-        self._verifier = Verifier(store, self._inputs, self._last_tokens, self._drawn)
-        self._mtp = None
-        if spec.has_mtp:
-            shared = self._residual, self._logits, self._drawn, self._last_tokens
-            self._mtp = MtpDrafter(store, self._inputs, self._buckets, self._graphs, *shared)
+        parts = store, self._inputs, self._buckets, self._graphs
+        self._sampler = sampler = Sampler(*parts, states, self._residual, self._rows_at)
+        self._verifier = Verifier(store, self._inputs, sampler)
+        self._mtp = MtpDrafter(*parts, self._residual, sampler) if spec.has_mtp else None
         self._shape = Shape(0, 0, 0)  # of the last step
         self._has_window = bool(spec.window)
-        self._has_token = torch.ones(spec.vocab_size, dtype=torch.bool, device=device)
-        self._has_token[list(store.spec.spare_rows)] = False
 
     def launch(self, plan: Plan) -> PendingOutcome:
         with self._failures():
@@ -127,14 +114,14 @@ class ModelRunner:
             graphs.pending += [(self._decoder_stage, shape) for shape in reversed(buckets.shapes)]
             for stage in self._decoder_stage, self._verifier.accept_stage:
                 graphs.pending += [(stage, shape) for shape in reversed(buckets.draft_shapes)]
-            graphs.pending += [(self._head_stage, (0, rows)) for rows in reversed(buckets.rows)]
+            graphs.pending += [(self._sampler.stage, (0, n)) for n in reversed(buckets.rows)]
             if self._encoder:
                 graphs.pending += self._encoder.graph_stages()
             if self._mtp:
                 graphs.pending += self._mtp.stages()
 
     def _launch_every_variant(self) -> None:
-        inputs, buckets = self._inputs, self._buckets
+        inputs, buckets, sampler = self._inputs, self._buckets, self._sampler
         inputs.upload_padding()
         self._embed(inputs.largest.tokens)
         self._decoder_stage(
@@ -142,16 +129,16 @@ class ModelRunner:
         )
         for rows in THIN_SHAPES:
             self._decoder_stage(buckets.fit_shape(Shape(min(rows, buckets.max_tokens), 1, 0)))
-            self._head_stage((0, min(rows, buckets.rows[-1])))
+            sampler.stage((0, min(rows, buckets.rows[-1])))
         self._decoder_stage(buckets.shapes[0])
         for shape in buckets.draft_shapes[:1]:
             self._verifier.place(1)
             self._decoder_stage(shape)
             self._verifier.accept_stage(shape)
-        self._head_stage((0, buckets.rows[-1]))
-        self._head_stage((0, 1))
-        if not self._pooler:  # a prompt may be scored in larger slices than any step draws
-            self._logits_of(self._last_tokens.new_zeros(len(self._logits)))
+        sampler.stage((0, buckets.rows[-1]))
+        sampler.stage((0, 1))
+        if not sampler.pooler:  # a prompt may be scored in larger slices than any step draws
+            sampler.logits_of(sampler.last_tokens.new_zeros(len(sampler.logits)))
         if self._mtp:
             self._mtp.warm_up()
         for projection in quantized_projections(self._decoder):
@@ -196,17 +183,16 @@ class ModelRunner:
             self._conclude(chunks)
 
     def _conclude(self, chunks: list[Chunk]) -> None:
-        self._prepare_draws(chunks, self._outcome)
-        draws = [chunk.sequence for chunk in chunks for _ in range(1 + chunk.drafts)]
-        self._draw(draws, self._outcome)
-        if self._pooler:
-            self._outcome.add_pooled(chunks, self._pooler.values)
-        self._agree_on(self._drawn[: len(draws)])
-        if len(draws) > len(chunks):
+        drawn = self._draw(chunks)
+        self._agree_on(drawn)
+        if len(drawn) > len(chunks):
             self._graphs.run(self._verifier.accept_stage, self._shape)
         if self._mtp and chunks:
             self._mtp.remember(self._shape.tokens)
-        self._outcome.finish(self._drawn[: len(draws)])
+        self._outcome.finish(drawn)
+
+    def _draw(self, chunks: list[Chunk]) -> torch.Tensor:
+        return self._sampler.draw(chunks, self._outcome)
 
     def _agree_on(self, drawn: torch.Tensor) -> None:
         """With the other ranks, of which there are none here."""
@@ -220,7 +206,7 @@ class ModelRunner:
         table, scale = self._decoder.embedding, self._decoder.spec.embedding_scale
         slots = self._inputs.device.adapter_slots[:tokens]
         own = self.adapters.matrices(EMBEDDING, slots) if self.adapters else None
-        embed(sources, table, self._store.features[0], self._last_tokens, out, scale, own)
+        embed(sources, table, self._store.features[0], self._sampler.last_tokens, out, scale, own)
 
     def _decoder_stage(self, shape: Shape) -> None:
         sections, n = self._inputs.device, shape.tokens
@@ -230,7 +216,7 @@ class ModelRunner:
             self._inputs.pages(shape),
             self._inputs.states(shape),
             sections.sources[:n],
-            self._last_tokens,
+            self._sampler.last_tokens,
             self._store.features[1:],
             self._verifier.held,
         )
@@ -247,72 +233,8 @@ class ModelRunner:
             self.adapters.of_rows(choose(slots)) if self.adapters else None,
         )
 
-    def _prepare_draws(self, chunks: list[Chunk], outcome: PendingOutcome) -> None:
-        first_token = 0
-        for chunk in chunks:
-            sequence = chunk.sequence
-            if sequence.score_from < sequence.prompt_length:
-                self._score_prompt(chunk, first_token, outcome)
-            if chunk.draws and sequence.sampling.has_penalty:
-                state, index = self._states.of(sequence), chunk.end - sequence.accepted
-                if state.history_at != index:
-                    self._set_history(sequence)
-                state.history_at = index + 1
-            first_token += chunk.width
-
-    def _draw(self, draws: list[Sequence], outcome: PendingOutcome) -> None:
-        for start in range(0, len(draws), len(self._logits)):
-            sequences = draws[start : start + len(self._logits)]
-            rows = len(sequences) if start else self._buckets.fit_rows(len(sequences))
-            self._graphs.run(self._head_stage, (start, start + rows))
-            outcome.add_alternatives(start, sequences, self._logits[: len(sequences)])
-            outcome.add_labels(start, sequences, self._logits)
-
-    def _head_stage(self, rows: tuple[int, int]) -> None:
-        sections, (start, end) = self._inputs.device, rows
-        tokens = sections.last_tokens[start:end]
-        if self._pooler:
-            self._pooler.pool(self._rows_at(tokens), slice(start, end), self._drawn)
-            return
-        sample(
-            self._logits_of(tokens),
-            sections.sampling[ROW_WORDS * start : ROW_WORDS * end].view(-1, ROW_WORDS),
-            sections.heap,
-            self._store.history,
-            self._has_token,
-            sections.sources[start:end],
-            self._last_tokens,
-            self._drawn[start:end],
-        )
-
     def _rows_at(self, tokens: torch.Tensor) -> Rows:
         return self._some_rows(lambda each: each.index_select(0, tokens))
-
-    def _logits_of(self, tokens: torch.Tensor) -> torch.Tensor:
-        return self._decoder.logits(self._rows_at(tokens), out=self._logits[: len(tokens)])
-
-    def _score_prompt(self, chunk: Chunk, first_token: int, outcome: PendingOutcome) -> None:
-        """The logits at one position score the token at the next."""
-        sequence = chunk.sequence
-        start = max(chunk.start + 1, sequence.score_from)
-        end = min(chunk.end + 1, sequence.prompt_length)
-        wanted = [at for at in range(start, end) if sequence.tokens[at] != IMAGE_SLOT]
-        for offset in range(0, len(wanted), len(self._logits)):
-            positions = wanted[offset : offset + len(self._logits)]
-            rows = torch.tensor(positions) + (first_token - chunk.start - 1)
-            tokens = torch.tensor([sequence.tokens[at] for at in positions])
-            logits = self._logits_of(to_device(rows, self._device))
-            outcome.add_scores(sequence, positions, to_device(tokens, self._device), logits)
-            # The sampler checks only a chunk's last logits, so those are made to fail with these.
-            last = self._residual[first_token + chunk.end - chunk.start - 1]
-            last.masked_fill_(~logits.isfinite().all(), torch.nan)
-
-    def _set_history(self, sequence: Sequence) -> None:
-        """Counts the tokens so far, in the sampler's format. From here on the sampler counts."""
-        prompt, output = np.split(np.array(sequence.tokens), [sequence.prompt_length])
-        history = 2 * np.bincount(output, minlength=len(self._has_token)).astype(np.int32)
-        history[prompt[prompt != IMAGE_SLOT]] |= 1
-        self._store.history[sequence.row] = to_device(torch.from_numpy(history), self._device)
 
 
 def _fail_with_any_row(rows: Rows, last_tokens: torch.Tensor) -> None:

@@ -7,6 +7,7 @@ from mmserve.engine.cache.pages import PAGE_SIZE
 from mmserve.models.layers.deltanet import DeltaNet
 from mmserve.runner.buckets import Shape
 from mmserve.runner.inputs import Inputs
+from mmserve.runner.sampler import Sampler
 from mmserve.runner.store import Store
 from mmserve_kernels.drafts.accept import accept
 from mmserve_kernels.drafts.place import place
@@ -14,12 +15,12 @@ from mmserve_kernels.drafts.stream import STREAM_WORDS, Streams
 
 
 class Verifier:
-    def __init__(self, store: Store, inputs: Inputs, last_tokens: Tensor, drawn: Tensor) -> None:
-        self._history, self._inputs, self._drawn = store.history, inputs, drawn
+    def __init__(self, store: Store, inputs: Inputs, sampler: Sampler) -> None:
+        self._history, self._inputs, self._drawn = store.history, inputs, sampler.drawn
         sections, self._step = inputs.device, inputs.to_place()
         entries = sections.streams.view(-1, STREAM_WORDS)
-        accepted = torch.zeros_like(last_tokens)
-        self._streams = Streams(entries, sections.stream_count, last_tokens, accepted)
+        accepted = torch.zeros_like(sampler.last_tokens)
+        self._streams = Streams(entries, sections.stream_count, sampler.last_tokens, accepted)
         layers = zip(store.model.decoder.layers, store.caches, strict=True)
         self._states = {
             layer.mixer: cache for layer, cache in layers if isinstance(layer.mixer, DeltaNet)

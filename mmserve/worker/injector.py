@@ -4,10 +4,8 @@ import numpy as np
 import torch
 
 from mmserve.engine.cache.index import KEY_WORDS
-from mmserve.engine.plan import Plan
-from mmserve.engine.sequence import Sequence
+from mmserve.engine.plan import Chunk, Plan
 from mmserve.faults import Fault, fail_on_host
-from mmserve.runner.outcome import PendingOutcome
 from mmserve.runner.runner import ModelRunner
 from mmserve.runner.store import Store
 
@@ -41,20 +39,21 @@ class FaultyRunner(ModelRunner):
         if not self._plan:
             return
         sources = self._inputs.device.sources[: sum(chunk.width for chunk in self._plan.chunks)]
-        drawn = self._last_tokens[(-sources - 1).clamp(min=0)]
+        drawn = self._sampler.last_tokens[(-sources - 1).clamp(min=0)]
         self._ids = ids = torch.where(sources < 0, drawn, sources).tolist()
         for kind, trigger, value in self._faults:
-            if trigger == "token" and value < len(self._has_token):
+            if trigger == "token" and value < self._decoder.spec.vocab_size:
                 for index in (index for index, id in enumerate(ids) if id == value):
                     self._fail(kind, self._residual[index])
             elif trigger == "batch" and len(self._plan.chunks) > value:
                 self._fail(kind, self._residual)
 
-    def _draw(self, draws: list[Sequence], outcome: PendingOutcome) -> None:
-        super()._draw(draws, outcome)
+    def _draw(self, chunks: list[Chunk]) -> torch.Tensor:
+        drawn = super()._draw(chunks)
         for kind, trigger, token in self._faults if self._plan else ():
             if trigger == "sampler" and token in self._ids:
-                self._fail(kind, self._logits)
+                self._fail(kind, self._sampler.logits)
+        return drawn
 
     def _fail(self, kind: str, activations: torch.Tensor) -> None:
         if kind == "nan":

@@ -40,6 +40,6 @@ def test_no_variant_is_left_for_later(checkpoint, tmp_path, monkeypatch, streams
     sizes = {"max_running_requests": streams, "chunked_prefill_size": chunk}
     with load(tmp_path, max_total_tokens=2048, disable_speculation=not drafts, **sizes) as loaded:
         store, runner = loaded
-        for rows in range(1, len(runner._logits) + 1):  # as when a prompt is scored
-            runner._logits_of(torch.zeros(rows, dtype=torch.int64, device=store.device))
+        for rows in range(1, len(runner._sampler.logits) + 1):  # as when a prompt is scored
+            runner._sampler.logits_of(torch.zeros(rows, dtype=torch.int64, device=store.device))
     assert warmed and launched == warmed

@@ -61,10 +61,10 @@ class GroupRunner(ModelRunner):
 
     def _agree_on(self, drawn: torch.Tensor) -> None:
         """The leader's draws hold for all. As this is a sum, no step ends before every rank's."""
-        drawn = drawn.view(-1)
-        both = torch.cat([drawn, self._last_tokens])
+        drawn, last_tokens = drawn.view(-1), self._sampler.last_tokens
+        both = torch.cat([drawn, last_tokens])
         group.all_reduce(both if self._leads else both.zero_())
         drawn.copy_(both[: len(drawn)])
-        self._last_tokens.copy_(both[len(drawn) :])
+        last_tokens.copy_(both[len(drawn) :])
         # Or the ranks' schedulers would learn of it at different times.
         self._outcome.tells_when_done = False
