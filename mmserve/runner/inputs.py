@@ -1,7 +1,6 @@
 """A step's inputs, packed into one buffer of int32 words and uploaded in one copy."""
 
 from array import array
-from collections.abc import Iterable
 from itertools import chain
 from typing import Any
 
@@ -10,100 +9,32 @@ import torch
 from msgspec.structs import astuple
 from torch import Tensor
 
-from mmserve.engine.drafts import MAX_DRAFTS
 from mmserve.engine.plan import Chunk
-from mmserve.engine.sequence import Sequence
 from mmserve.models.decoder_spec import CacheGroup
-from mmserve.request import IMAGE_SLOT
 from mmserve.runner.buckets import Buckets, Shape
-from mmserve.runner.entries import BLOCKS_PER_TILE, ENTRY_WORDS, NO_SLOT, PageEntries, StateEntries
-from mmserve.runner.masks import Masks
-from mmserve.runner.rows import BIAS, RowStates
+from mmserve.runner.entries import BLOCKS_PER_TILE, ENTRY_WORDS, NO_SLOT
+from mmserve.runner.gatherer import Gathered, Gatherer
+from mmserve.runner.rows import RowStates
 from mmserve.runner.sections import InputLayout
-from mmserve.runner.store import Store, pool_rows
+from mmserve.runner.store import Store
 from mmserve_kernels.attention.paged import AttentionBatch
-from mmserve_kernels.attention.shapes import free_queries
 from mmserve_kernels.deltanet.batch import StateBatch
 from mmserve_kernels.drafts.place import StepInputs
-from mmserve_kernels.drafts.stream import Stream
 from mmserve_kernels.matmul.lora import NO_ADAPTER
 from mmserve_kernels.rope import Places
 from mmserve_kernels.rotary import Rotary, rotations
-from mmserve_kernels.sampling.sampler import NO_MASK, ROW_WORDS, pack_row
-from mmserve_vision.layout import NEWLINE
-
-
-class _Gathered:
-    """The content of the sections while it is being gathered."""
-
-    def __init__(self, groups: Iterable[CacheGroup]) -> None:
-        self.sources, self.positions, self.adapter_slots = array("i"), array("i"), array("i")
-        self.last_tokens, self.next_sources = array("i"), array("i")
-        self.heap = array("i", [0])  # so that no mask starts at NO_MASK
-        self.pages = {group: PageEntries(self.heap) for group in groups}
-        self.states = StateEntries()
-        self.streams: list[Stream] = []
-        self.sampling: list[bytes] = []
-        self.bidirectional: list[range] = []
-        """Runs of tokens that see each other."""
-
-    def add_padding(self, axes: int) -> None:
-        self.sources.append(0)
-        self.positions.extend([0] * axes)
-        for entries in self.pages.values():
-            entries.slots.append(NO_SLOT)
-
-    def add_stream(self, chunk: Chunk, position: int, axes: int) -> None:
-        """After its first token. The device fills in the drafts."""
-        token, guess = len(self.sources) - 1, array("i")
-        if chunk.drafts and chunk.uses_mtp:
-            guess.append(0)
-        elif chunk.drafts and chunk.proposal:
-            guess = chunk.proposal.tokens
-        own = token, len(self.last_tokens) - 1, chunk.width, chunk.sequence.row, bool(chunk.slack)
-        entries = next(iter(self.pages.values())).counts[0], self.states.counts[0]
-        self.streams.append(Stream(*own, *entries, len(self.heap), len(guess)))
-        self.heap.extend(guess)
-        drafts = range(1, chunk.width)
-        self.sources.extend([0] * chunk.drafts)
-        self.positions.extend([position + depth for depth in drafts for _ in range(axes)])
-        self.last_tokens.extend([token + depth for depth in drafts])
-
-    def add_next_sources(self, chunk: Chunk) -> None:
-        """After its tokens."""
-        self.next_sources += self.sources[len(self.next_sources) + 1 : -chunk.drafts or None]
-        if chunk.draws:
-            draws = len(self.last_tokens)
-            self.next_sources.extend(range(chunk.drafts - draws, -draws - 1, -1))
-            return
-        # An image's next row may not be encoded yet. A stand-in costs only some acceptance.
-        follower = max(chunk.sequence.tokens[chunk.end : chunk.end + 1], default=IMAGE_SLOT)
-        self.next_sources.append(max(self.sources[-1], 0) if follower == IMAGE_SLOT else follower)
-
-    @property
-    def shape(self) -> Shape:
-        decodes, tiles = next(iter(self.pages.values())).counts
-        *_, blocks = self.states.counts
-        tiles = max(tiles, -(-blocks // BLOCKS_PER_TILE))
-        has_drafts = any(stream.width > 1 for stream in self.streams)
-        return Shape(len(self.sources), decodes, tiles, has_drafts)
+from mmserve_kernels.sampling.sampler import ROW_WORDS
 
 
 class Inputs:
     def __init__(self, store: Store, buckets: Buckets, states: RowStates) -> None:
-        self._spec, self._buckets, self._states = store.spec, buckets, states
+        self._buckets = buckets
         decoder, plan = store.spec.decoder, store.plan
         self._groups, self._has_states = decoder.page_groups, decoder.has_states
         self._rotaries = [Rotary(*astuple(each.rope)) for each in self._groups.values()]
-        self._newline_source = decoder.vocab_size + store.features.shape[1] - 1
-        self._masks = Masks(store.spec, states)
         self._layout = layout = InputLayout(store.spec, buckets, plan.rows, plan.most_tokens)
         self._axes, self.largest = layout.axes, layout.largest
-        self.decode_queries = 1 + MAX_DRAFTS
-        """The tokens in an attention entry of a step with drafts. The twin takes any number."""
-        if store.device.type == "cuda":
-            groups = (each.heads // each.kv_heads for each in decoder.attention)
-            self.decode_queries = free_queries(max(groups))
+        self._gatherer = Gatherer(store, states, layout.axes)
 
         self._buffer = torch.zeros(layout.words, dtype=torch.int32, device=store.device)
         self.device = layout.split(self._buffer)
@@ -114,31 +45,23 @@ class Inputs:
         ]
         self._host_sections = [layout.split(host.numpy()) for host in self._hosts]
         self._copied = [torch.cuda.Event() for _ in self._hosts] if on_gpu else None
-        self._turn, self._gathered = 0, _Gathered(self._groups)
+        self._turn, self._gathered = 0, Gathered(self._groups)
 
     def upload(self, chunks: list[Chunk], with_draws: bool) -> Shape:
         """Returns the room that the step was padded to."""
-        self._gathered = gathered = _Gathered(self._groups)
-        for chunk in chunks:
-            self._add_tokens(gathered, chunk)
-            if self._spec.decoder.has_mtp:
-                gathered.add_next_sources(chunk)
-        if with_draws:
-            self._add_draws(gathered, chunks)
-        for chunk in chunks if self._spec.adapter_slots else ():
-            gathered.adapter_slots += array("i", [chunk.sequence.adapter_slot]) * chunk.width
+        self._gathered = gathered = self._gatherer.gather(chunks, with_draws)
         shape = self._buckets.fit_shape(gathered.shape)
         self._send(gathered, shape.tokens)
         return shape
 
     def upload_draws(self, chunks: list[Chunk]) -> None:
         """For the last upload, which went without. Only the sampler reads what this changes."""
-        self._add_draws(self._gathered, chunks)
+        self._gatherer.add_draws(self._gathered, chunks)
         self._send_from(self._layout.sampling_start, self._gathered)
 
     def upload_padding(self) -> None:
         """Inputs with which any stage can run, and writes nothing that a request uses."""
-        self._send(_Gathered(self._groups), self.largest.tokens)
+        self._send(Gathered(self._groups), self.largest.tokens)
 
     def pages(self, shape: Shape) -> dict[CacheGroup, tuple[Places, AttentionBatch]]:
         sections, batches = self.device, {}
@@ -174,106 +97,15 @@ class Inputs:
         )
 
     @property
+    def decode_queries(self) -> int:
+        return self._gatherer.decode_queries
+
+    @property
     def streams(self) -> int:
         """Those of the last upload that have drafts, or follow some."""
         return len(self._gathered.streams)
 
-    def _add_tokens(self, gathered: _Gathered, chunk: Chunk) -> None:
-        sequence, start, end = chunk.sequence, chunk.start, chunk.end
-        first = len(gathered.sources)
-        gathered.last_tokens.append(first + max(end - start - 1, 0))
-        if start == end:
-            gathered.add_padding(self._axes)
-            return
-        family = self._spec.vision if self._axes > 1 else None
-        if end - start == 1 and start >= sequence.prompt_length:
-            shift = self._states.of(sequence).positions(sequence, family).shift if family else 0
-            self._add_decode(gathered, chunk, start + shift)
-            return
-        gathered.sources.frombytes(self._sources(sequence, start, end).tobytes())
-        if family:
-            positions = self._states.of(sequence).positions(sequence, family).between(start, end)
-        else:
-            positions = np.arange(start, end, dtype=np.int32)
-        gathered.positions.frombytes(positions.tobytes())
-        for group, entries in gathered.pages.items():
-            pages = sequence.pages if group == "full" else sequence.window_pages
-            entries.add_prefill(first, start, end, pages)
-        if self._has_states:
-            gathered.states.add_prefill(first, chunk)
-        for span in sequence.request.spans() if self._spec.bidirectional_rows else ():
-            if inside := range(max(span.start, start) - start, min(span.stop, end) - start):
-                gathered.bidirectional.append(range(first + inside.start, first + inside.stop))
-
-    def _add_decode(self, gathered: _Gathered, chunk: Chunk, position: int) -> None:
-        sequence, start, first = chunk.sequence, chunk.start, len(gathered.sources)
-        on_host = start < len(sequence.tokens)
-        gathered.sources.append(sequence.tokens[start] if on_host else -sequence.row - 1)
-        gathered.positions.extend([position] * self._axes)
-        if chunk.drafts or chunk.slack:
-            gathered.add_stream(chunk, position, self._axes)
-        for group, entries in gathered.pages.items():
-            pages = sequence.pages if group == "full" else sequence.window_pages
-            if chunk.drafts:
-                entries.add_drafts(first, start, chunk.width, pages, self.decode_queries)
-            else:
-                entries.add_decode(first, start, pages)
-        if self._has_states:
-            gathered.states.add_decode(first, chunk)
-
-    def _sources(self, sequence: Sequence, start: int, end: int) -> np.ndarray:
-        sources = np.array(sequence.tokens[start:end], dtype=np.int32)
-        for index, features in sequence.features.items():
-            image, family = sequence.request.images[index], self._spec.vision
-            if family is None or image.start >= end:
-                continue
-            rows = family.feature_rows(image.layout)
-            in_pool = pool_rows(features, family.rows_per_tile)[rows]
-            found = np.where(
-                rows == NEWLINE, self._newline_source, self._spec.decoder.vocab_size + in_pool
-            )
-            places = np.concatenate([np.arange(at, at + length) for at, length in image.spans])
-            inside = (start <= places) & (places < end)
-            sources[places[inside] - start] = found[inside]
-        return sources
-
-    def _add_draws(self, gathered: _Gathered, chunks: list[Chunk]) -> None:
-        heap = gathered.heap
-        mask_starts = {b"": NO_MASK}  # answers under one grammar mostly share a few
-
-        def start_of(mask: bytes) -> int:
-            if mask not in mask_starts:
-                mask_starts[mask] = len(heap)
-                heap.frombytes(mask)
-            return mask_starts[mask]
-
-        for chunk in chunks:
-            sequence, sampling = chunk.sequence, chunk.sequence.sampling
-            output_index = chunk.end - sequence.prompt_length if chunk.draws else -1
-            bars_stops = 0 <= output_index < sampling.min_new_tokens
-            biases = b""
-            if bars_stops or sampling.logit_bias:
-                biases = self._states.of(sequence).biases(sequence, bars_stops)
-            starts = [NO_MASK] * (1 + chunk.drafts) if chunk.draws else []
-            if chunk.draws and (sequence.is_guided or sampling.allowed_token_ids):
-                starts = [start_of(mask) for mask in self._masks.of(chunk)]
-            for depth in range(1 + chunk.drafts):
-                draws = depth < len(starts)
-                gathered.sampling.append(
-                    pack_row(
-                        sampling,
-                        row=sequence.row,
-                        output_index=output_index + depth if draws else -1,
-                        bias_start=len(heap),
-                        bias_count=len(biases) // BIAS.size,
-                        mask_start=starts[depth] if draws else NO_MASK,
-                        depth=depth,
-                    )
-                )
-            if biases:
-                heap.frombytes(biases)
-
-    def _send(self, gathered: _Gathered, tokens: int) -> None:
+    def _send(self, gathered: Gathered, tokens: int) -> None:
         self._turn ^= 1
         if self._copied:
             self._copied[self._turn].synchronize()
@@ -301,7 +133,7 @@ class Inputs:
         _write(host.last_tokens, gathered.last_tokens, 0)
         self._send_from(0, gathered)
 
-    def _send_from(self, start: int, gathered: _Gathered) -> None:
+    def _send_from(self, start: int, gathered: Gathered) -> None:
         host = self._host_sections[self._turn]
         _write(host.sampling, b"".join(gathered.sampling), 0)
         _write(host.heap, gathered.heap)

@@ -76,7 +76,7 @@ def use_graphs(monkeypatch):
 
     def warm_up(self, with_graphs):
         groups = (each.heads // each.kv_heads for each in self._decoder.spec.attention)
-        self._inputs.decode_queries = free_queries(max(groups))
+        self._inputs._gatherer.decode_queries = free_queries(max(groups))
         with monkeypatch.context() as patch:
             patch.setattr(self, "_device", SimpleNamespace(type="cuda"))
             patch.setattr(self, "_encoder", None)
