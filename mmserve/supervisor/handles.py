@@ -46,9 +46,9 @@ OnLoading = Callable[[Loading], None]
 
 
 class Died(Exception):
-    def __init__(self, words: Fatal) -> None:
-        super().__init__(words.reason)
-        self.remedy, self.from_outside = words.remedy, words.from_outside
+    def __init__(self, fatal: Fatal) -> None:
+        super().__init__(fatal.reason)
+        self.remedy, self.from_outside = fatal.remedy, fatal.from_outside
 
 
 class _Handle(Child):
@@ -229,8 +229,8 @@ class Worker(_Ranks):
             while True:
                 await follower.receive()
         except Died as died:
-            words = Fatal(f"rank {rank}: {died}", died.remedy, died.from_outside)
-            self._our_reason = self._our_reason or Died(words)
+            fatal = Fatal(f"rank {rank}: {died}", died.remedy, died.from_outside)
+            self._our_reason = self._our_reason or Died(fatal)
             self.kill()
 
     async def become_ready(self, on_loading: OnLoading | None, warm: bool) -> MemoryPlan:

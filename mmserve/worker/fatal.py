@@ -22,15 +22,15 @@ def report_fatal(channel: Channel) -> Iterator[None]:
     except (EOFError, ConnectionError):
         _exit(0)
     except StartupError as error:
-        words = Fatal(str(error), "reconfigure")
+        fatal = Fatal(str(error), "reconfigure")
     except SharingRefused as error:
-        words = Fatal(f"CUDA IPC is refused here ({error})", "stop sharing")
+        fatal = Fatal(f"CUDA IPC is refused here ({error})", "stop sharing")
     except NoStandby as error:
-        words = Fatal(str(error), "stop sharing")
+        fatal = Fatal(str(error), "stop sharing")
     except Exception as error:
         log.debug("fatal error", exc_info=True)
-        words = Fatal(f"{type(error).__name__}: {error}".splitlines()[0])
+        fatal = Fatal(f"{type(error).__name__}: {error}".splitlines()[0])
     try:
-        channel.send(words)
+        channel.send(fatal)
     finally:
         _exit(1)
