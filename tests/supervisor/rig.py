@@ -104,14 +104,23 @@ def open_files(pid):
     return files
 
 
+def shared_blocks(pid):
+    """A name for each hold on one. Pixels count once, since a decoder may also map its spare."""
+    maps = Path(f"/proc/{pid}/maps").read_text()
+    holds = [(int(inode), name) for inode, name in re.findall(r"(\d+) +(/memfd:mmserve.*)", maps)]
+    files = open_files(pid).items()
+    holds += [(path.stat().st_ino, name) for path, name in files if "memfd:mmserve" in name]
+    pixels = {hold for hold in holds if "mmserve-pixels" in hold[1]}
+    return [name for _, name in (*pixels, *(hold for hold in holds if hold not in pixels))]
+
+
 def holdings(server):
     """Counts processes, the front's descriptors other than clients', and shared-memory blocks."""
     front, children = psutil.Process(server.process.pid), children_of(server)
     names = [re.sub(r"\[\d+\]", "", name) for name in open_files(front.pid).values()]
     for process in (front, *children):
         with suppress(FileNotFoundError, ProcessLookupError):
-            names += [name for name in open_files(process.pid).values() if "memfd:mmserve" in name]
-            names += re.findall(r"memfd:mmserve\S+", Path(f"/proc/{process.pid}/maps").read_text())
+            names += shared_blocks(process.pid)
     counts = Counter(names, children=len(children))
     counts["socket:"] -= len(front.net_connections("inet"))
     return counts
