@@ -32,7 +32,7 @@ spec:
         - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       containers:
         - name: mmserve
-          image: registry.example.com/mmserve:0.1.0 # where you pushed it
+          image: registry.example.com/mmserve:0.2.0 # where you pushed it
           args:
             - --model-path=HuggingFaceTB/SmolVLM-256M-Instruct
             - --device=cuda # so that a pod without its GPU fails, and does not serve slowly

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from mmserve.library.answers import Answer, Logprob, Stream
     from mmserve.library.engine import Engine
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Answer",
     "Convicted",

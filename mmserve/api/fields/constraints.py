@@ -104,6 +104,7 @@ class StructuredOutputs(Schema):
 class FormatFields(GrammarFields):
     """What SGLang and vLLM, old and new, add to OpenAI's routes."""
 
+    choice: ListOf[str] | None = None
     structured_outputs: StructuredOutputs = StructuredOutputs()
     guided_json: str | dict[str, Any] | None = None
     guided_regex: str | None = None
@@ -117,6 +118,7 @@ class FormatFields(GrammarFields):
             *own,
             *self.structured_outputs.options("structured_outputs"),
             *self.grammar_options(),
+            ("choice", "choice", self.choice),
             ("guided_json", "json_schema", self.guided_json),
             ("guided_regex", "regex", self.guided_regex),
             ("guided_choice", "choice", self.guided_choice),

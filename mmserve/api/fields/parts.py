@@ -107,14 +107,16 @@ class ImagePart(MediaPart, Whole):
         return ImageInput(f"{field}.image_url", url.url, detail_of(detail))
 
 
-class _File(Schema):
+class _File(MediaPart):
     """Its name is not shown to the model."""
 
     file_id: Annotated[None, refused(NO_STATE)] = None
     file_data: str | None = None
     file_url: str | None = None
+    detail: DetailName = "auto"
 
-    def source(self, field: str, detail: DetailName) -> ImageInput:
+    def source(self, field: str, outer_detail: DetailName = "auto") -> ImageInput:
+        detail = outer_detail if self.detail == "auto" else self.detail
         if self.file_data is not None and self.file_url is None:
             return ImageInput(f"{field}.file_data", self.file_data, detail_of(detail))
         if self.file_url is not None and self.file_data is None:
@@ -122,16 +124,15 @@ class _File(Schema):
         raise InvalidRequest(field, "needs either file_data or file_url")
 
 
-class FilePart(_File, MediaPart, Whole):
+class FilePart(_File, Whole):
     """A PDF or an image. Chat puts it under `file`, and responses in the part itself."""
 
     type: Literal["file", "input_file"]
     file: _File | None = None
-    detail: DetailName = "auto"
 
     def image(self, field: str) -> ImageInput:
         if not self.file:
-            return self.source(field, self.detail)
+            return self.source(field)
         if self.file_data or self.file_url:
             raise InvalidRequest(field, "holds two files; give each a part of its own")
         return self.file.source(f"{field}.file", self.detail)

@@ -7,6 +7,7 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 from mmserve.request import MAX_LABELS, MAX_TOP_LOGPROBS
 
 _MAX_FIELDS = 256
+_TOKEN_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens")
 
 FIELD_NAMES: set[object] = set()
 """Of all schemas. Any other key in a body is the client's own text."""
@@ -40,6 +41,12 @@ TopLogprobCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS), WHOLE]
 Labels = Annotated[ListOf[int], Field(max_length=MAX_LABELS)]
 CacheSalt = Annotated[str, Field(max_length=1024)]
 RequestName = Annotated[str, Field(min_length=1, max_length=256)]
+
+
+def token_limit(name: str) -> Any:
+    """A field that another route's name also fills, or the answer would have no limit at all."""
+    others = (other for other in _TOKEN_LIMITS if other != name)
+    return Field(None, validation_alias=AliasChoices(name, *others))
 
 
 def joint_salt(cache_salt: str | None, extra_key: str | None) -> str | None:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from mmserve.api.fields.options import read_options
-from mmserve.api.fields.schema import Count, TopLogprobCount
+from mmserve.api.fields.schema import Count, TopLogprobCount, token_limit
 from mmserve.api.http import wire
 from mmserve.api.http.exchange import Reading
 from mmserve.api.openai import choices
@@ -26,7 +26,7 @@ class ChatRequest(Conversation, ChoiceOptions):
     messages: Messages
     max_completion_tokens: Count | None = None
     """Overrides `max_tokens`. By default, or if it equals the context's length, all that fit."""
-    max_tokens: Count | None = None
+    max_tokens: Count | None = token_limit("max_tokens")
     logprobs: bool = False
     top_logprobs: TopLogprobCount = 0
     include_reasoning: bool = True

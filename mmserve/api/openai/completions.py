@@ -11,7 +11,7 @@ from typing import Any
 from mmserve.api.fields.batches import is_batch, refuse_long_batch
 from mmserve.api.fields.constraints import one_constraint
 from mmserve.api.fields.options import read_options
-from mmserve.api.fields.schema import Count, ListOf, TopLogprobCount
+from mmserve.api.fields.schema import Count, ListOf, TopLogprobCount, token_limit
 from mmserve.api.fields.validation import NOT_SUPPORTED
 from mmserve.api.http import wire
 from mmserve.api.http.exchange import Reading
@@ -35,7 +35,7 @@ Row = tuple[str, float | None, dict[str, float] | None, int]
 
 class CompletionRequest(ChoiceOptions):
     prompt: str | ListOf[str] | ListOf[int] | ListOf[ListOf[int]]
-    max_tokens: Count | None = None
+    max_tokens: Count | None = token_limit("max_tokens")
     """16 by default. With 0, the prompt is only scored."""
     echo: bool = False
     """Puts the prompt before the text, and its tokens before the logprobs."""

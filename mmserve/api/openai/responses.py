@@ -16,7 +16,7 @@ from mmserve.api.fields.parts import (
     null_is_empty,
     read_parts,
 )
-from mmserve.api.fields.schema import Count, ListOf, Schema, TopLogprobCount, few_keys
+from mmserve.api.fields.schema import Count, ListOf, Schema, TopLogprobCount, few_keys, token_limit
 from mmserve.api.fields.sizes import refuse_large
 from mmserve.api.fields.thinking import ThinkingOptions
 from mmserve.api.fields.tool_set import ToolSet
@@ -120,7 +120,7 @@ class ResponseRequest(Options, ResponseTools, ThinkingOptions):
         FEW_PARTS,
     ]
     instructions: str | None = None
-    max_output_tokens: Count | None = None
+    max_output_tokens: Count | None = token_limit("max_output_tokens")
     n: Literal[1] = 1
     include: ListOf[str] = Field([])
     top_logprobs: TopLogprobCount = 0

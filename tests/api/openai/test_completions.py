@@ -135,11 +135,27 @@ def test_tokenize_gives_the_ids_of_transformers_and_detokenize_the_text(server, 
         ),
         ({"structured_outputs": {"regex": "ok"}}, "ok"),
         ({"guided_choice": ["yes"]}, "yes"),
+        ({"choice": ["no"]}, "no"),
     ],
 )
 def test_every_prompt_of_a_batch_follows_the_grammar(sdk, fields, text):
     reply = sdk.completions.create(model="tiny", prompt=["a", "b"], n=2, extra_body=fields)
     assert [(each.text, each.finish_reason) for each in reply.choices] == [(text, "stop")] * 4
+
+
+@pytest.mark.parametrize(
+    "name", ["max_tokens", "max_completion_tokens", "max_output_tokens", "max_new_tokens"]
+)
+def test_each_route_heeds_the_others_names_for_the_limit(server, name):
+    prompts = {
+        PATH: {"prompt": "a"},
+        CHAT: {"messages": user("a")},
+        "/v1/responses": {"input": "a"},
+    }
+    for path, prompt in prompts.items():
+        usage = server.post(prompt | {name: 3, "ignore_eos": True}, path).json()["usage"]
+        assert usage.get("completion_tokens", usage.get("output_tokens")) == 3
+        assert_refused(server.post(prompt | {name: -1}, path), name)
 
 
 def test_tokenize_counts_a_conversation_as_chat_does(server, oracle):

@@ -73,6 +73,15 @@ def assert_same(first, second):
     assert (first[0], first[1].expected) == second
 
 
+def test_a_files_own_options_count_inside_it_as_beside_it(server):
+    part = file_part()
+    beside, inside = part | {"detail": "low"}, part | {"file": part["file"] | {"detail": "low"}}
+    assert_same(answer(server, inside, pages=1), answer(server, beside, pages=1))
+    assert answer(server, inside, pages=1)[0] < answer(server, part, pages=1)[0]
+    reply = ask(server, part | {"file": part["file"] | {"max_pixels": 4096}})
+    assert_refused(reply, "messages[0].content[0].file.max_pixels", "mm_processor_kwargs")
+
+
 @pytest.mark.parametrize(
     ("pages", "numbers"), [(None, [0, 1, 2]), ("3,1", [2, 0]), ("2-", [1, 2]), ([2], [1]), (3, [2])]
 )
