@@ -2,6 +2,7 @@
 
 from collections import Counter
 from functools import partial
+from random import Random
 
 import pytest
 
@@ -9,7 +10,7 @@ from mmserve.engine import drafts
 from mmserve.supervisor.blame import MAX_DEATHS
 from tests.engine.device import Oracle
 from tests.supervisor.simulation import Simulation
-from tests.supervisor.test_blame import outcome, question
+from tests.supervisor.test_blame import outcome, play, question, random_simulation
 
 
 @pytest.fixture
@@ -70,3 +71,14 @@ def test_requests_whose_drafts_are_fatal_wear_nobody_down(simulation):
             simulation.run(1)
     simulation.finish()
     assert (outcome(bystander), simulation.deaths) == (200, 1)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_among_drafts_too_only_poison_requests_fail(seed, monkeypatch):
+    monkeypatch.setattr(drafts, "Lookup", partial(Oracle, 0.1))
+    dice = Random(seed)
+    simulation = random_simulation(dice, step_tokens=64, draft_tokens=64)
+    history = play(simulation, dice, kill_rate=0)
+    for generation, is_poison in history:
+        assert outcome(generation) in ("left", 422 if is_poison else 200)
+    assert simulation.deaths <= 2 * sum(is_poison for _, is_poison in history)
