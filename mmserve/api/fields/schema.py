@@ -57,7 +57,10 @@ def joint_salt(cache_salt: str | None, extra_key: str | None) -> str | None:
 class Schema(BaseModel):
     """No coercion, no NaN, and null means the default. A field's docstring is shown in /docs."""
 
-    model_config = ConfigDict(strict=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    # Frozen, or pydantic would copy each default that is a schema for every call.
+    model_config = ConfigDict(
+        strict=True, allow_inf_nan=False, use_attribute_docstrings=True, frozen=True
+    )
 
     @classmethod
     def __pydantic_init_subclass__(cls, **_: Any) -> None:
