@@ -17,6 +17,7 @@ from mmserve.ipc.pool import BadInput, Owner
 from mmserve.supervisor.cases import Case
 from mmserve.supervisor.steering import Steering
 from mmserve.supervisor.timing import Timing
+from mmserve.supervisor.wakeups import Wakeups
 from mmserve.text.output import Output
 from mmserve.text.prediction import PredictionCount
 from mmserve.text.repetition import LoopDetector
@@ -190,8 +191,8 @@ class Generation:
 class Call:
     """The generations that one client waits for. A slow client gets fewer, larger updates."""
 
-    def __init__(self, origin: Origin, grammars: Grammars) -> None:
-        self.origin, self._grammars = origin, grammars
+    def __init__(self, origin: Origin, grammars: Grammars, wakeups: Wakeups) -> None:
+        self.origin, self._grammars, self._wakeups = origin, grammars, wakeups
         self.generations: list[Generation] = []
         self.cases: list[Case] = []
         """The deaths that any of them was present at, but for those from outside."""
@@ -202,14 +203,15 @@ class Call:
         self._event = asyncio.Event()
 
     def notify(self, generation: Generation) -> None:
+        if not self._changed:
+            self._wakeups.add(self._event)
         self._changed[generation] = None
-        self._event.set()
 
     async def updates(self) -> AsyncIterator[Generation]:
         """Yields a generation when it has changed, and exactly once when it has finished."""
         unfinished = len(self.generations)
         while unfinished:
-            if not self._changed:
+            while not self._changed:
                 self._event.clear()
                 await self._event.wait()
             generation = next(iter(self._changed))

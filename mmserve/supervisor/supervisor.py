@@ -33,6 +33,7 @@ from mmserve.supervisor.replica import Replica
 from mmserve.supervisor.reports import Death, Outage
 from mmserve.supervisor.roster import Roster
 from mmserve.supervisor.timing import account_for, note_step
+from mmserve.supervisor.wakeups import Wakeups
 from mmserve.text.tokenizer import Tokenizer
 
 
@@ -56,7 +57,7 @@ class Supervisor:
         """The smallest replica's, once all have served: a request must fit wherever it goes."""
         self.has_served = asyncio.Event()
         self.steps = 0
-        self._ids = count(1)
+        self._ids, self._wakeups = count(1), Wakeups()
         self._cache_epoch = 0
 
     @property
@@ -79,7 +80,7 @@ class Supervisor:
         self, requests: list[PreparedRequest], origin: Origin | None = None, rank: int | None = None
     ) -> Call:
         """`rank` names the replica that the client wants, which it gets if that one serves."""
-        call = Call(origin or Origin(), self._grammars)
+        call = Call(origin or Origin(), self._grammars, self._wakeups)
         if refusal := self._recovery.offenders.refusal(call.origin):
             raise refusal
         # A prompt's choices have one name and one fingerprint, which takes a hash of the prompt.
