@@ -165,8 +165,8 @@ def _with_detail(part: Any, detail: DetailName) -> Any:
     """For an image or a file that states none, in the part or beside its URL."""
     if not isinstance(part, dict) or part.get("type") not in _DETAILED_PARTS:
         return part
-    url = part.get("image_url")
-    return part if isinstance(url, dict) and url.get("detail") else {"detail": detail} | part
+    inner = part.get("image_url") or part.get("file")
+    return part if isinstance(inner, dict) and inner.get("detail") else {"detail": detail} | part
 
 
 def _put_before_the_question(

@@ -238,8 +238,9 @@ def test_detail_holds_for_every_image_that_states_none(engine, monkeypatch):
     details.clear()
     high = {"type": "input_image", "image_url": url, "detail": "high"}
     content = [high, {"type": "image_url", "image_url": {"url": url, "detail": "auto"}}]
+    content += [{"type": "file", "file": {"file_data": url, "detail": "auto"}}]
     engine.chat([{"role": "user", "images": [url], "content": content}], detail="low", **SHORT)
-    assert details == ["low", "auto", "auto"]
+    assert details == ["low", "auto", "auto", "auto"]
 
 
 def test_a_file_takes_no_more_memory_than_its_size():
