@@ -19,6 +19,9 @@ MAX_NGRAM_SIZE = 256
 MAX_STOP_TOKENS = 256
 MAX_TOP_LOGPROBS = 20
 
+TOKEN_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens")
+"""The routes' names for `max_new_tokens`. In a chat, the first that is given counts."""
+
 
 class Sampling(Struct, frozen=True, kw_only=True):
     """How one answer is drawn. A route builds it, and it travels as far as the sampler."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from mmserve.client.bodies import data_url, image_part, schema_format, valid_unicode, video_part
+from mmserve.request import TOKEN_LIMITS
 
 JSON_TOKENS = 1024
 """The least default length for JSON, which is worth nothing if cut short."""
@@ -60,7 +61,7 @@ class Question(NamedTuple):
         if default_max_tokens and self.json_schema:
             default_max_tokens = max(default_max_tokens, JSON_TOKENS)
         extra = self.extra_body or {}
-        limit = "max_completion_tokens" if "max_completion_tokens" in extra else "max_tokens"
+        limit = next((name for name in TOKEN_LIMITS if name in extra), "max_tokens")
         body |= {limit: self.max_tokens or default_max_tokens, "temperature": self.temperature}
         body |= extra
         if self.retry_cut_off:

@@ -23,14 +23,14 @@ from mmserve.client.client import ANSWER_TOKENS, THINKING_TOKENS
 from mmserve.errors import StartupError
 from mmserve.extras import require
 from mmserve.image_folder import Kind, head_of, kind_of, list_folder
+from mmserve.request import TOKEN_LIMITS
 from mmserve.settings import flag_of
 
 _MEDIA: tuple[Kind, ...] = ("image", "PDF", "video")
 _SHAPING = {"type", "properties", "items", "enum", "const", "$ref", "allOf", "anyOf", "oneOf"}
 _THE_JOBS_OWN = ("model", "messages", "stream", "stream_options")
 _FLAGS_OF_FIELDS = {
-    "max_tokens": "max_tokens",
-    "max_completion_tokens": "max_tokens",
+    **dict.fromkeys(TOKEN_LIMITS, "max_tokens"),
     "temperature": "temperature",
     "response_format": "json_schema",
 }

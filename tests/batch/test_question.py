@@ -43,6 +43,7 @@ def test_the_options_are_sent_and_are_part_of_the_job(captions, echo, tmp_path):
     [
         (['--extra-body={"messages": []}'], "cannot set messages"),
         (['--extra-body={"max_completion_tokens": 1}', "--max-tokens=2"], "--max-tokens sets too"),
+        (['--extra-body={"max_new_tokens": 1}', "--max-tokens=2"], "--max-tokens sets too"),
         (['--extra-body={"mm_processor_kwargs": {"pages": [1]}}', "--per-page"], "choose pages"),
         (["--image-column=image"], "is for Parquet"),
     ],
@@ -100,6 +101,7 @@ def test_videos_are_known_by_their_bytes_and_answered(checkpoint, captions, phot
     [
         ("--max-tokens=5", "max_tokens"),
         ('--extra-body={"max_completion_tokens": 5}', "max_completion_tokens"),
+        ('--extra-body={"max_new_tokens": 5}', "max_new_tokens"),
     ],
 )
 def test_only_the_answers_that_were_cut_off_get_more_room(captions, photos, echo, option, field):
@@ -114,4 +116,4 @@ def test_only_the_answers_that_were_cut_off_get_more_room(captions, photos, echo
     run(*command, "--retry-cut-off=20")
     run(*command)
     assert columns("table.csv", "status", "answer") == [("ok", "picture"), ("ok", "cat")]
-    assert len(echo.bodies) == 3
+    assert [key for body in echo.bodies for key in body if key.startswith("max_")] == [field] * 3

@@ -4,10 +4,9 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from mmserve.request import MAX_LABELS, MAX_TOP_LOGPROBS
+from mmserve.request import MAX_LABELS, MAX_TOP_LOGPROBS, TOKEN_LIMITS
 
 _MAX_FIELDS = 256
-_TOKEN_LIMITS = ("max_completion_tokens", "max_tokens", "max_output_tokens", "max_new_tokens")
 
 FIELD_NAMES: set[object] = set()
 """Of all schemas. Any other key in a body is the client's own text."""
@@ -45,7 +44,7 @@ RequestName = Annotated[str, Field(min_length=1, max_length=256)]
 
 def token_limit(name: str) -> Any:
     """A field that another route's name also fills, or the answer would have no limit at all."""
-    others = (other for other in _TOKEN_LIMITS if other != name)
+    others = (other for other in TOKEN_LIMITS if other != name)
     return Field(None, validation_alias=AliasChoices(name, *others))
 
 
