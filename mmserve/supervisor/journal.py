@@ -200,20 +200,21 @@ class Call:
         self.reserve: Callable[[int], None] = lambda size: None
         """Takes more memory for its answers, or raises."""
         self._changed: dict[Generation, None] = {}
-        self._event = asyncio.Event()
+        self._sleeper: asyncio.Future[None] | None = None
 
     def notify(self, generation: Generation) -> None:
-        if not self._changed:
-            self._wakeups.add(self._event)
         self._changed[generation] = None
+        if self._sleeper:
+            self._wakeups.add(self._sleeper)
+            self._sleeper = None
 
     async def updates(self) -> AsyncIterator[Generation]:
         """Yields a generation when it has changed, and exactly once when it has finished."""
         unfinished = len(self.generations)
         while unfinished:
-            while not self._changed:
-                self._event.clear()
-                await self._event.wait()
+            if not self._changed:
+                self._sleeper = asyncio.get_running_loop().create_future()
+                await self._sleeper
             generation = next(iter(self._changed))
             del self._changed[generation]
             if generation.finish:

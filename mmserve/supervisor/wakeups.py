@@ -15,20 +15,21 @@ _MOST_SECONDS = 0.02  # or streams would stand still while others' work makes ea
 
 class Wakeups:
     def __init__(self) -> None:
-        self._line: deque[tuple[float, asyncio.Event]] = deque()  # each with its deadline
+        self._line: deque[tuple[float, asyncio.Future[None]]] = deque()  # with deadlines
         self._woken = 0
 
-    def add(self, event: asyncio.Event) -> None:
-        """Sets it in its turn."""
+    def add(self, sleeper: asyncio.Future[None]) -> None:
         if self._woken < _CALLS_A_PASS:
-            self._wake(event)
+            self._wake(sleeper)
         else:
-            self._line.append((time.monotonic() + _MOST_SECONDS, event))
+            self._line.append((time.monotonic() + _MOST_SECONDS, sleeper))
 
-    def _wake(self, event: asyncio.Event) -> None:
-        event.set()
+    def _wake(self, sleeper: asyncio.Future[None]) -> None:
+        if sleeper.cancelled():  # its client has left
+            return
+        sleeper.set_result(None)
         if not self._woken:
-            asyncio.get_running_loop().call_soon(self._begin_pass)
+            sleeper.get_loop().call_soon(self._begin_pass)
         self._woken += 1
 
     def _begin_pass(self) -> None:

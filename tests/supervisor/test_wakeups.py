@@ -50,11 +50,12 @@ def test_a_reply_waits_for_only_a_few_streams(monkeypatch):
 
 def test_streams_that_have_waited_long_all_go_at_once(monkeypatch):
     async def count_unwoken():
-        line, events = wakeups.Wakeups(), [asyncio.Event() for _ in range(STREAMS)]
-        for event in events:
-            line.add(event)
+        line, sleepers = wakeups.Wakeups(), [asyncio.Future() for _ in range(STREAMS)]
+        for sleeper in sleepers:
+            line.add(sleeper)
+        sleepers[10].cancel()
         await asyncio.sleep(0)
-        return sum(not event.is_set() for event in events)
+        return sum(not sleeper.done() for sleeper in sleepers)
 
     monkeypatch.setattr(wakeups, "_MOST_SECONDS", -math.inf)
     assert uvloop.run(count_unwoken()) == 0
