@@ -91,6 +91,17 @@ def test_the_name_and_the_adapters_follow_the_server(visitor, peer):
     expect(visitor.turns.last).to_contain_text("by second")
 
 
+def test_a_look_at_the_server_that_gets_no_reply_is_not_the_last(visitor, peer):
+    page, held = visitor.page, []
+    page.route("**/chat/server", lambda route: held.append(route), times=2)
+    while len(held) < 2:  # the first may be the one that follows New chat
+        page.wait_for_timeout(10)
+    peer.models = ["later"]
+    expect(page.locator("#server")).to_have_text("later")
+    for route in held:
+        route.abort()
+
+
 def test_a_chat_that_nobody_watches_is_stopped_and_later_forgotten(peer, tmp_path):
     peer.reply = reply = Dictation(piece("One"))
     chats = Chats(Backend(lambda: Client(peer.url, KEY)).answer)

@@ -73,18 +73,14 @@ export class Link {
 
 /** Calls back with what the model's server serves: now and then, and on the returned function. */
 export function watchServer(show) {
-    let latest = 0;
+    let asked = 0, shown = 0;
     async function look() {
-        const number = ++latest;
-        const served = await fetch("chat/server").then((reply) => reply.json()).catch(() => null);
-        if (served && number === latest) show(served);
+        const number = ++asked, signal = AbortSignal.timeout(SILENCE_MS);
+        const served = await fetch("chat/server", { signal }).then((reply) => reply.json()).catch(() => null);
+        if (served && number > shown) (shown = number), show(served);
     }
-    (async () => {
-        for (;;) {
-            if (!document.hidden) await look();
-            await new Promise((resolve) => setTimeout(resolve, IDLE_MS));
-        }
-    })();
+    look();
+    setInterval(() => document.hidden || look(), IDLE_MS); // so that a lost reply stops nothing
     return look;
 }
 
