@@ -8,7 +8,7 @@ import llguidance
 from msgspec import MsgspecError, Struct
 
 from mmserve.grammar.kinds import GrammarKind, translate
-from mmserve.ipc.masks import Ahead
+from mmserve.ipc.masks import Ahead, allowing, allows
 
 _REMEMBERED_GRAMMARS = 16
 _LONGEST_PATH = 31  # two steps' worth
@@ -75,12 +75,7 @@ class Compiler:
         mask = matcher.compute_bitmask()[: self._mask_bytes].ljust(self._mask_bytes, b"\0")
         if matcher.is_error():
             raise ValueError(matcher.get_error())
-        if not _allows(mask, self._eos):
-            return mask
-        bits = bytearray(mask)
-        for id in self._ends:
-            bits[id // 8] |= 1 << id % 8
-        return bytes(bits)
+        return allowing(mask, self._ends) if allows(mask, self._eos) else mask
 
     def look_ahead(self, matcher: llguidance.LLMatcher, guess: list[int], deadline: float) -> Sight:
         """Follows the guess for as long as it is allowed, and else the text that is forced.
@@ -90,7 +85,7 @@ class Compiler:
         first, forced = self._next(matcher)
         mask, path, scout = first, list[Ahead](), matcher
         while len(path) < _LONGEST_PATH and time.thread_time() < deadline:
-            if guess and not _allows(mask, guess[0]):
+            if guess and not allows(mask, guess[0]):
                 guess = []
             token, guess = guess[0] if guess else forced, guess[1:]
             if token is None or token == self._eos or token in self._ends:
@@ -113,7 +108,7 @@ class Compiler:
             return _only(tokens[0], self._mask_bytes), tokens[0]  # llguidance's own, but sooner
         # It leaves the last tokens open, which may merge with what follows, but seldom do.
         mask, tokens = self.mask(matcher), self._tokenizer.tokenize_bytes(text) if text else []
-        return mask, tokens[0] if tokens and _allows(mask, tokens[0]) else None
+        return mask, tokens[0] if tokens and allows(mask, tokens[0]) else None
 
     def _compile(self, kind: GrammarKind, grammar: bytes) -> tuple[llguidance.LLMatcher, bool]:
         source, needs_check = translate(kind, grammar)
@@ -121,10 +116,6 @@ class Compiler:
         if matcher.is_error():
             raise ValueError(matcher.get_error())
         return matcher, needs_check
-
-
-def _allows(mask: bytes, token: int) -> bool:
-    return bool(mask[token // 8] >> token % 8 & 1)
 
 
 @lru_cache(256)

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from mmserve.errors import InvalidRequest
 from mmserve.intake.prompt import out_of_range
 from mmserve.intake.raw_request import RawRequest
+from mmserve.ipc.masks import allowing, allows
 from mmserve.models.spec import ModelSpec
 from mmserve.request import Sampling
 from mmserve.text.reasoning import Thought
@@ -54,11 +55,8 @@ def within_allowed(mask: bytes, sampling: Sampling, prefix: str = "") -> bytes:
     if not sampling.allowed_token_ids:
         return mask
     for ids in sampling.allowed_token_ids, sampling.stop_token_ids:
-        if shared := [id for id in ids if mask[id // 8] >> id % 8 & 1]:
-            bits = bytearray(len(mask))
-            for id in shared:
-                bits[id // 8] |= 1 << id % 8
-            return bytes(bits)
+        if shared := [id for id in ids if allows(mask, id)]:
+            return allowing(bytes(len(mask)), shared)
     raise InvalidRequest(
         f"{prefix}allowed_token_ids", "holds no token that the grammar allows next"
     )

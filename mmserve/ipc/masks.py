@@ -1,11 +1,23 @@
 """What the front tells a worker of the tokens that an answer may draw."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from mmserve.ipc.interning import Interned, Packed
+
+
+def allows(bits: bytes, token: int) -> bool:
+    return bool(bits[token // 8] >> token % 8 & 1)
+
+
+def allowing(bits: bytes, tokens: Collection[int]) -> bytes:
+    """With these tokens' bits set too, and longer if they need that."""
+    more = bytearray(bits.ljust(max(tokens, default=-1) // 8 + 1, b"\0"))
+    for token in tokens:
+        more[token // 8] |= 1 << token % 8
+    return bytes(more)
 
 
 class Meanwhile(Struct, frozen=True, array_like=True):

@@ -1,11 +1,11 @@
 """The masks that need no matcher: of a thought, its budget, an answer's start, and free text."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from functools import lru_cache
 
 from mmserve.grammar.match import Match
 from mmserve.intake.prepared_request import PreparedRequest
-from mmserve.ipc.masks import Ahead, Mask, Meanwhile
+from mmserve.ipc.masks import Ahead, Mask, Meanwhile, allowing
 from mmserve.text.thought_parser import ThoughtParser
 
 
@@ -59,7 +59,7 @@ class Steering:
         left = self._never if thought.budget is None else thought.budget - parser.tokens
         if parser.is_thinking and left <= 0:
             end_ids = thought.format.end_ids
-            return Mask(self._id, at, _with(b"", [end_ids[-left % len(end_ids)]]))
+            return Mask(self._id, at, allowing(b"", [end_ids[-left % len(end_ids)]]))
         is_limited = parser.is_thinking or parser.may_begin
         until = min(at + left + parser.may_begin, self._never) if is_limited else self._never
         if not prepared.grammar:
@@ -91,7 +91,7 @@ class Steering:
 
     def _first(self, at: int, also: Collection[int]) -> Mask:
         bits = self.without_markers(self._prepared.first_mask)
-        return Mask(self._id, at, _with(bits, also) if also else bits)
+        return Mask(self._id, at, allowing(bits, also) if also else bits)
 
     def _in_answer(self) -> Mask | None:
         if not (opening := self._opening) or self._begun:
@@ -107,14 +107,6 @@ class Steering:
 @lru_cache(1)
 def _every_token(size: int) -> bytes:
     return b"\xff" * size
-
-
-def _with(mask: bytes, ids: Iterable[int]) -> bytes:
-    bits = bytearray(mask)
-    for id in ids:
-        bits = bits.ljust(id // 8 + 1, b"\0")
-        bits[id // 8] |= 1 << id % 8
-    return bytes(bits)
 
 
 @lru_cache(256)  # masks recur, and each copy of one would be hashed anew
