@@ -221,7 +221,7 @@ def _too_large(size: str, max_pixels: int) -> BadImage:
 
 
 def turn_to_upright(image: Image.Image) -> Image.Transpose | None:
-    """Ask after loading: by then TIFF and HEIC have turned themselves and cleared the tag."""
+    """Of a TIFF or a HEIC, ask after loading: by then it has turned itself and cleared the tag."""
     with suppress(Exception):  # Unreadable EXIF is no reason to refuse good pixels.
         return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     return None
