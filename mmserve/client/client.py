@@ -92,10 +92,12 @@ class Client:
         return (await self.models())[0]
 
     async def models(self) -> list[str]:
+        """The model under its first name, and then its adapters."""
         async with self._call("GET", "models") as response:
             with suppress(msgspec.MsgspecError):
                 if listed := msgspec.json.decode(await response.aread(), type=ModelList).data:
-                    return [model.id for model in listed]
+                    model, *rest = listed
+                    return [model.id, *(card.id for card in rest if not card.is_alias_of(model))]
         raise CallFailed(f"{self.url} lists no model; is it an OpenAI-compatible server?")
 
     async def model_info(self) -> ModelInfo:

@@ -88,6 +88,12 @@ class _Event(msgspec.Struct):
 
 class ModelCard(msgspec.Struct):
     id: str
+    root: str | None = None
+    parent: str | None = None
+
+    def is_alias_of(self, model: "ModelCard") -> bool:
+        """A gateway may list an adapter with neither field."""
+        return bool(self.root) and self.root == model.root and not self.parent
 
 
 class ModelList(msgspec.Struct):

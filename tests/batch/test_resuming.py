@@ -96,6 +96,15 @@ def test_an_adapter_that_was_trained_again_is_refused(checkpoint, tmp_path, phot
         run(*command, "--output", out, "--adapter=maps")
 
 
+def test_another_name_of_the_model_is_no_adapter(checkpoint, tmp_path, photos, out):
+    model = checkpoint("llava")
+    adapter = make_adapter(model, tmp_path / "adapter")
+    shutil.copy(HOUSE, photos)
+    with serve(model, "--served-model-name", "a", "b", f"--lora-paths=maps={adapter}") as server:
+        command = "batch", photos, "--prompt=What?", "--output", out, "--url", server.url
+        assert refusal(*command, "--adapter=b").endswith("no adapter 'b'; it has maps")
+
+
 def test_a_server_that_comes_back_with_other_weights_stops_the_job(job, out, echo):
     def reply(body):
         if asked(body) == "a":
