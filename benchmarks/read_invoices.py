@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont
 
-from mmserve.client.bodies import chat_body, data_url, user_turn
+from mmserve.client.bodies import chat_body, data_url, schema_format, user_turn
 from mmserve.client.client import Client
 from mmserve.json_objects import closed_object
 
@@ -69,7 +69,7 @@ def draw_invoice(random: Random) -> bytes:
 
 async def read(url: str, invoice: bytes) -> Answer:
     turn = user_turn([data_url(invoice, "")], "Extract this invoice as JSON.", detail="low")
-    format = {"type": "json_schema", "json_schema": {"name": "invoice", "schema": _INVOICE}}
+    format = schema_format(_INVOICE, "invoice")
     async with Client(url, timeout=600, keep_alive=False) as client:
         fields = {"temperature": 0, "max_tokens": _MOST_TOKENS, "response_format": format}
         text, tokens, first = "", 0, 0.0
