@@ -180,8 +180,10 @@ class Engine:
         if not plan.defers_draws:
             self._settle_unless_overlapping()
             return
-        drawing = (chunk for chunk in plan.chunks if chunk.draws and not chunk.is_void)
+        drawing = [chunk for chunk in plan.chunks if chunk.draws and not chunk.is_void]
         self._unmasked = {c.sequence for c in drawing if not c.sequence.can_draw(c.end)}
+        masked = [chunk for chunk in drawing if chunk.sequence not in self._unmasked]
+        attempt(lambda: self._runner.prepare_draws(masked))  # what fails is left to `draw`
 
     def _draw(self) -> bool:
         """Launches the draws that the step in flight has deferred, and says if there were any."""

@@ -133,6 +133,9 @@ class Runner(Protocol):
     def launch(self, plan: Plan) -> Launched:
         """Raises MemoryError if the step did not fit."""
 
+    def prepare_draws(self, chunks: list[Chunk]) -> None:
+        """Does the host's part of `draw` for those that have their masks, while others wait."""
+
     def draw(self, plan: Plan, late: Collection[Sequence]) -> None:
         """Launches the rest of the last step, which deferred its draws. Raises as `launch` does.
 

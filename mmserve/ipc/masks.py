@@ -59,6 +59,10 @@ class Mask(NamedTuple):
     path: Sequence[Ahead] = ()
     """From that place on. An answer needs no other mask for as long as it keeps to it."""
 
+    @property
+    def last_index(self) -> int:
+        return self.output_index + len(self.path)
+
     def at(self, output_index: int, before: Sequence[int]) -> bytes | None:
         """The bits for the draw after these tokens: empty if it is free, None if it must wait."""
         if (steps := output_index - self.output_index) > 0:

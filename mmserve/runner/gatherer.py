@@ -31,9 +31,19 @@ class Gathered:
         self.pages = {group: PageEntries(self.heap) for group in groups}
         self.states = StateEntries()
         self.streams: list[Stream] = []
-        self.sampling: list[bytes] = []
+        self.sequences: list[Sequence] = []
+        self.draws: dict[Sequence, bytes] = {}
+        """The sampler's rows for each one's chunk."""
+        self._mask_starts = {b"": NO_MASK}
         self.bidirectional: list[range] = []
         """Runs of tokens that see each other."""
+
+    def start_of(self, mask: bytes) -> int:
+        """In the heap, which gets each once: answers under one grammar mostly share a few."""
+        if mask not in self._mask_starts:
+            self._mask_starts[mask] = len(self.heap)
+            self.heap.frombytes(mask)
+        return self._mask_starts[mask]
 
     def add_padding(self, axes: int) -> None:
         self.sources.append(0)
@@ -69,6 +79,11 @@ class Gathered:
         self.next_sources.append(max(self.sources[-1], 0) if follower == IMAGE_SLOT else follower)
 
     @property
+    def sampling(self) -> bytes:
+        """Empty while the draws are deferred."""
+        return b"".join(map(self.draws.__getitem__, self.sequences)) if self.draws else b""
+
+    @property
     def shape(self) -> Shape:
         decodes, tiles = next(iter(self.pages.values())).counts
         *_, blocks = self.states.counts
@@ -92,6 +107,7 @@ class Gatherer:
 
     def gather(self, chunks: list[Chunk], with_draws: bool) -> Gathered:
         gathered = Gathered(self._groups)
+        gathered.sequences = [chunk.sequence for chunk in chunks]
         for chunk in chunks:
             self._add_tokens(gathered, chunk)
             if self._spec.decoder.has_mtp:
@@ -103,40 +119,36 @@ class Gatherer:
         return gathered
 
     def add_draws(self, gathered: Gathered, chunks: list[Chunk]) -> None:
-        heap = gathered.heap
-        mask_starts = {b"": NO_MASK}  # answers under one grammar mostly share a few
-
-        def start_of(mask: bytes) -> int:
-            if mask not in mask_starts:
-                mask_starts[mask] = len(heap)
-                heap.frombytes(mask)
-            return mask_starts[mask]
-
+        """For those that have none yet, in any order."""
         for chunk in chunks:
-            sequence, sampling = chunk.sequence, chunk.sequence.sampling
-            output_index = chunk.end - sequence.prompt_length if chunk.draws else -1
-            bars_stops = 0 <= output_index < sampling.min_new_tokens
-            biases = b""
-            if bars_stops or sampling.logit_bias:
-                biases = self._states.of(sequence).biases(sequence, bars_stops)
-            starts = [NO_MASK] * (1 + chunk.drafts) if chunk.draws else []
-            if chunk.draws and (sequence.is_guided or sampling.allowed_token_ids):
-                starts = [start_of(mask) for mask in self._masks.of(chunk)]
-            for depth in range(1 + chunk.drafts):
-                draws = depth < len(starts)
-                gathered.sampling.append(
-                    pack_row(
-                        sampling,
-                        row=sequence.row,
-                        output_index=output_index + depth if draws else -1,
-                        bias_start=len(heap),
-                        bias_count=len(biases) // BIAS.size,
-                        mask_start=starts[depth] if draws else NO_MASK,
-                        depth=depth,
-                    )
-                )
-            if biases:
-                heap.frombytes(biases)
+            if chunk.sequence not in gathered.draws:
+                gathered.draws[chunk.sequence] = self._pack_draws(gathered, chunk)
+
+    def _pack_draws(self, gathered: Gathered, chunk: Chunk) -> bytes:
+        sequence, sampling, heap = chunk.sequence, chunk.sequence.sampling, gathered.heap
+        output_index = chunk.end - sequence.prompt_length if chunk.draws else -1
+        bars_stops = 0 <= output_index < sampling.min_new_tokens
+        biases = b""
+        if bars_stops or sampling.logit_bias:
+            biases = self._states.of(sequence).biases(sequence, bars_stops)
+        starts = [NO_MASK] * (1 + chunk.drafts) if chunk.draws else []
+        if chunk.draws and (sequence.is_guided or sampling.allowed_token_ids):
+            starts = [gathered.start_of(mask) for mask in self._masks.of(chunk)]
+        packed = b""
+        for depth in range(1 + chunk.drafts):
+            draws = depth < len(starts)
+            packed += pack_row(
+                sampling,
+                row=sequence.row,
+                output_index=output_index + depth if draws else -1,
+                bias_start=len(heap),
+                bias_count=len(biases) // BIAS.size,
+                mask_start=starts[depth] if draws else NO_MASK,
+                depth=depth,
+            )
+        if biases:
+            heap.frombytes(biases)
+        return packed
 
     def _add_tokens(self, gathered: Gathered, chunk: Chunk) -> None:
         sequence, start, end = chunk.sequence, chunk.start, chunk.end

@@ -54,9 +54,12 @@ class Inputs:
         self._send(gathered, shape.tokens)
         return shape
 
+    def prepare_draws(self, chunks: list[Chunk]) -> None:
+        self._gatherer.add_draws(self._gathered, chunks)
+
     def upload_draws(self, chunks: list[Chunk]) -> None:
         """For the last upload, which went without. Only the sampler reads what this changes."""
-        self._gatherer.add_draws(self._gathered, chunks)
+        self.prepare_draws(chunks)
         self._send_from(self._layout.sampling_start, self._gathered)
 
     def upload_padding(self) -> None:
@@ -135,7 +138,7 @@ class Inputs:
 
     def _send_from(self, start: int, gathered: Gathered) -> None:
         host = self._host_sections[self._turn]
-        _write(host.sampling, b"".join(gathered.sampling), 0)
+        _write(host.sampling, gathered.sampling, 0)
         _write(host.heap, gathered.heap)
         used = slice(start, self._layout.heap_start + len(gathered.heap))
         self._buffer[used].copy_(self._hosts[self._turn][used], non_blocking=True)

@@ -66,6 +66,9 @@ class ModelRunner:
             self._launch(plan)
         return self._outcome
 
+    def prepare_draws(self, chunks: list[Chunk]) -> None:
+        self._inputs.prepare_draws(chunks)
+
     def draw(self, plan: Plan, late: Collection[Sequence]) -> None:
         chunks = [chunk for chunk in plan.chunks if chunk.width]
         with self._failures():

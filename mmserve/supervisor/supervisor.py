@@ -218,18 +218,23 @@ class Supervisor:
             if generation := sent.get(id):
                 generation.preemptions += 1
                 generation.timing.interrupt("preemption")
+        for tokens in _by_urgency(progress.tokens, sent):
+            self._add_tokens(replica, tokens, progress.guesses)
+        for failure in progress.failures:
+            if generation := sent.get(failure.request):
+                self._fail_as_reported(replica, generation, failure)
+
+    def _add_tokens(
+        self, replica: Replica, tokens: list[Token], guesses: dict[int, list[int]]
+    ) -> None:
         guided: dict[Generation, None] = {}
-        for token in progress.tokens:
-            if generation := sent.get(token.request):
+        for token in tokens:
+            if generation := replica.sent.get(token.request):
                 self._add_token(replica, generation, token)
                 if generation.mask:
                     guided[generation] = None
         if guided:
-            unfinished = [each for each in guided if not each.finish]
-            self._feeder.send_next_masks(unfinished, progress.guesses)
-        for failure in progress.failures:
-            if generation := sent.get(failure.request):
-                self._fail_as_reported(replica, generation, failure)
+            self._feeder.send_next_masks([each for each in guided if not each.finish], guesses)
 
     def _add_token(self, replica: Replica, generation: Generation, token: Token) -> None:
         if generation.finish:  # only its trial goes on
@@ -249,3 +254,13 @@ class Supervisor:
             self.metrics.convictions.inc()
             error = Convicted(f"this request fails even when it runs alone: {failure.cause}")
         self._roster.fail_and_log(generation, error)
+
+
+def _by_urgency(tokens: list[Token], sent: dict[int, Generation]) -> list[list[Token]]:
+    """First of the answers that use up their masks, since the next step waits for new ones."""
+    urgent, rest = list[Token](), list[Token]()
+    for token in tokens:
+        each = sent.get(token.request)
+        is_last = each and each.mask and len(each.tokens) >= each.mask.last_index
+        (urgent if is_last else rest).append(token)
+    return [urgent, rest]

@@ -147,7 +147,7 @@ class FakeRunner:
             # These stand for accidents, which do not happen again to the same request.
             step=lambda number: number == len(self.plans) and not is_trial,
         )
-        outcome = Outcome([], [], {}, {}, {}, {})
+        outcome, self._prepared = Outcome([], [], {}, {}, {}, {}), {}
         self._placed = [self._place(chunk) for chunk in plan.chunks if chunk.width]
         for layers in self.layers:
             layers.check([chunk for chunk, _ in self._placed if chunk.end > chunk.start])
@@ -165,6 +165,9 @@ class FakeRunner:
             raise self._errors[0]  # as late as can be, with pages and rows already written
         self.unread.append(Launched(self, outcome, self._finishes_early(), plan))
         return self.unread[-1]
+
+    def prepare_draws(self, chunks):
+        self._prepared = {chunk.sequence: chunk.masks() for chunk in chunks}
 
     def draw(self, plan, late):
         chunks = [chunk for chunk in plan.chunks if chunk.width]
@@ -209,7 +212,8 @@ class FakeRunner:
         if state.history_at != steps:
             self._drawn_before[sequence.row] = len(sequence.tokens) - sequence.prompt_length
         state.history_at = steps + 1
-        for own, mask in zip(attended, chunk.masks(), strict=False):
+        masks = self._prepared.get(sequence) or chunk.masks()
+        for own, mask in zip(attended, masks, strict=False):
             token = self._draw(sequence, mask, 0 if isnan(own) else own)
             tokens.append(NOT_FINITE if isnan(own) else token)
             if tokens != drafts[: len(tokens)]:
