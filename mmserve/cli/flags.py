@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from typing import Annotated, Any, get_args, get_origin
 
 import msgspec
@@ -59,9 +60,14 @@ def _given(arguments: argparse.Namespace) -> dict[str, Any]:
 def reader(annotated: Any) -> Callable[[str], Any]:
     """An argparse `type` that checks a value against a msgspec annotation."""
 
+    kind = get_args(annotated)[0]
+
     def read(text: str) -> Any:
+        value: Any = text
+        with suppress(ValueError):
+            value = kind(text)  # msgspec takes only JSON's spelling of a number, and so not .9
         try:
-            return msgspec.convert(text, annotated, strict=False)
+            return msgspec.convert(value, annotated, strict=False)
         except msgspec.ValidationError as error:
             raise argparse.ArgumentTypeError(f"{text!r}: {_plain(error)}") from None
 

@@ -47,6 +47,15 @@ def limits(images, videos):
             {"context_length": 32768, "chunked_prefill_size": 1500},
         ),
         ("--max-model-len 9 --max-model-len -1", {}),
+        (
+            "--gpu-memory-utilization .9 --watchdog-timeout 5. --port 08000 --max-num-seqs +1_000",
+            {
+                "mem_fraction_static": 0.9,
+                "watchdog_timeout": 5,
+                "port": 8000,
+                "max_running_requests": 1000,
+            },
+        ),
         ("--no-enable-prefix-caching --enable-prefix-caching", {}),
         (
             """--limit-mm-per-prompt '{"image": {"count": 2, "width": 9}, "video": 0}'""",
