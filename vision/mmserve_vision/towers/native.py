@@ -1,7 +1,9 @@
 """A tower at native resolution, which keeps an image's patches square by square."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 
+import torch
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
@@ -13,6 +15,8 @@ from mmserve_vision.families.whole import Grid
 from mmserve_vision.towers.layers import Linear, Linears, parameter, views_of, views_of_linears
 from mmserve_vision.towers.native_layers import SLICE_PATCHES, Block, BlockNames
 from mmserve_vision.towers.whole import KNOWN_PACKINGS, Packing, WholeTower
+
+_KNOWN_PATCHES = 10240  # a page at 150 dpi, or a 1080p screen
 
 
 class NativeTower(WholeTower):
@@ -33,6 +37,8 @@ class NativeTower(WholeTower):
         self.positions = parameter(side * side, shape.width) if side else None
         self.blocks = [Block(shape, names, index) for index in range(shape.depth)]
         self.registered = nn.ModuleList(self.blocks)
+        # Screenshots, pages and a camera's photos come in runs of one size.
+        self._last_stretched = lru_cache(1)(self._stretched)
 
     def embed(self, frames: Tensor, grid: Grid, adapters: Adapters | None = None) -> Tensor:
         shape, by = self.family.encoder, self.family.normalization
@@ -42,7 +48,7 @@ class NativeTower(WholeTower):
         rows = rows.unflatten(0, (len(squares), -1)).expand(-1, shape.patch_frames, -1, -1)
         stream = self.projection(rows.transpose(1, 2).flatten(2).flatten(0, 1))
         if self.positions is not None:
-            self._add_positions(stream, self.positions, grid)
+            self._add_positions(stream, grid)
         return stream
 
     def advance(
@@ -86,6 +92,7 @@ class NativeTower(WholeTower):
         projector = self.family.pass_rows * self._projector_scratch()
         cos_sin = (KNOWN_PACKINGS + 2) * 4 * shape.width // shape.heads
         held = patches * ((shape.width + levels) * itemsize + cos_sin)
+        held += _KNOWN_PATCHES * shape.width * itemsize * (self.positions is not None)
         return held + max(attention, slices, projector) * itemsize
 
     def _project(self, stream: Tensor, adapters: Adapters | None) -> Tensor:
@@ -117,10 +124,18 @@ class NativeTower(WholeTower):
     def _segments(self, layer: int, packing: Packing) -> Segments:
         return packing.frames
 
-    def _add_positions(self, stream: Tensor, table: Tensor, grid: Grid) -> None:
+    def _add_positions(self, stream: Tensor, grid: Grid) -> None:
+        is_small = grid.rows * grid.columns * self.square_patches <= _KNOWN_PATCHES
+        stretched = (self._last_stretched if is_small else self._stretched)(grid.rows, grid.columns)
+        stream.view(grid.frames, *stretched.shape).add_(stretched)
+
+    def _stretched(self, rows: int, columns: int) -> Tensor:
+        """The table of positions for a frame of so many squares: [rows, columns, y, x, width]."""
         merge, side = self.family.encoder.merge, self.family.encoder.position_side
-        square = table.float().view(1, side, side, -1).permute(0, 3, 1, 2)
-        size = grid.rows * merge, grid.columns * merge
+        assert self.positions is not None
+        square = self.positions.float().view(1, side, side, -1).permute(0, 3, 1, 2)
+        size = rows * merge, columns * merge
         stretched = interpolate(square, size, mode="bilinear", align_corners=self.aligns_corners)[0]
         by_square = stretched.unflatten(2, (-1, merge)).unflatten(1, (-1, merge))
-        stream.view(*grid, merge, merge, -1).add_(by_square.permute(1, 3, 2, 4, 0).to(stream.dtype))
+        in_order = by_square.permute(1, 3, 2, 4, 0)
+        return in_order.to(self.positions.dtype, memory_format=torch.contiguous_format)
