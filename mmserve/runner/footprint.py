@@ -123,7 +123,8 @@ class Footprint:
         """The stages of a step run one after another."""
         resized = 2 * self._pixel_bytes if self._spec.vision else 0
         scores = 12 * self._logits(sizes)  # logprobs take two float copies, and labels a third
-        return max(resized, self._tower(sizes), self._step(sizes), scores)
+        kept = self._model.tower.kept_bytes(self._itemsize) if self._model.tower else 0
+        return kept + max(resized, self._tower(sizes), self._step(sizes), scores)
 
     def _warm_up(self, sizes: Sizes) -> int:
         """A standby's scratch. It runs the largest step, and once each stage that has a graph."""

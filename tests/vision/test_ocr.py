@@ -73,3 +73,23 @@ def test_scratch_bytes_bounds_the_peak(checkpoint, monkeypatch, name, slice_patc
     events = [event for event in run.profiler.kineto_results.events() if event.name() == "[memory]"]
     peak = max(accumulate(event.nbytes() for event in sorted(events, key=lambda e: e.start_ns())))
     assert peak <= tower.scratch_bytes(1, 4) <= 2 * peak
+
+
+def test_remembered_positions_change_nothing_and_fit_the_plan(checkpoint, monkeypatch):
+    monkeypatch.setattr("mmserve_vision.towers.native._KNOWN_PATCHES", 64)
+    tower = build_tower(spec_of(checkpoint("paddleocr-vl")).vision)
+    torch.manual_seed(0)
+    for weight in tower.parameters():
+        weight.data.normal_()
+
+    def embed(rows, columns):
+        side = tower.family.square_side
+        pixels = torch.zeros(1, side * rows, side * columns, 3, dtype=torch.uint8)
+        return tower.embed(pixels, Grid(1, rows, columns))
+
+    sizes = [(2, 8), (2, 8), (8, 2), (3, 8), (8, 2)]
+    found = [embed(*size) for size in sizes]
+    assert tower._last_stretched.cache_info().hits == 2
+    assert tower._last_stretched(8, 2).nbytes == tower.kept_bytes(4)
+    monkeypatch.setattr("mmserve_vision.towers.native._KNOWN_PATCHES", 0)
+    assert all(torch.equal(own, embed(*size)) for own, size in zip(found, sizes, strict=True))

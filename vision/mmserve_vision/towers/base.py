@@ -54,3 +54,7 @@ class Tower(nn.Module):
     def scratch_bytes(self, tiles: int, itemsize: int) -> int:
         """A bound on that pass's tensors, given an attention that never stores its scores."""
         raise NotImplementedError
+
+    def kept_bytes(self, itemsize: int) -> int:
+        """A bound on what it remembers from one pass to the next."""
+        return 0

@@ -92,8 +92,10 @@ class NativeTower(WholeTower):
         projector = self.family.pass_rows * self._projector_scratch()
         cos_sin = (KNOWN_PACKINGS + 2) * 4 * shape.width // shape.heads
         held = patches * ((shape.width + levels) * itemsize + cos_sin)
-        held += _KNOWN_PATCHES * shape.width * itemsize * (self.positions is not None)
         return held + max(attention, slices, projector) * itemsize
+
+    def kept_bytes(self, itemsize: int) -> int:
+        return 0 if self.positions is None else _KNOWN_PATCHES * self.width * itemsize
 
     def _project(self, stream: Tensor, adapters: Adapters | None) -> Tensor:
         """From the last block's output to the feature rows."""
@@ -138,4 +140,4 @@ class NativeTower(WholeTower):
         stretched = interpolate(square, size, mode="bilinear", align_corners=self.aligns_corners)[0]
         by_square = stretched.unflatten(2, (-1, merge)).unflatten(1, (-1, merge))
         in_order = by_square.permute(1, 3, 2, 4, 0)
-        return in_order.to(self.positions.dtype, memory_format=torch.contiguous_format)
+        return in_order.to(self.positions.dtype, copy=True, memory_format=torch.contiguous_format)
