@@ -61,7 +61,8 @@ class Mask(NamedTuple):
 
     @property
     def last_index(self) -> int:
-        return self.output_index + len(self.path)
+        """Of the draws that it can serve."""
+        return self.output_index + (len(self.path) if self.bits else -1)
 
     def at(self, output_index: int, before: Sequence[int]) -> bytes | None:
         """The bits for the draw after these tokens: empty if it is free, None if it must wait."""

@@ -31,9 +31,9 @@ class Gathered:
         self.pages = {group: PageEntries(self.heap) for group in groups}
         self.states = StateEntries()
         self.streams: list[Stream] = []
-        self.sequences: list[Sequence] = []
-        self.draws: dict[Sequence, bytes] = {}
-        """The sampler's rows for each one's chunk."""
+        self.ids: list[int] = []
+        self.draws: dict[int, bytes] = {}
+        """The sampler's rows for each chunk, by its sequence's id."""
         self._mask_starts = {b"": NO_MASK}
         self.bidirectional: list[range] = []
         """Runs of tokens that see each other."""
@@ -81,7 +81,7 @@ class Gathered:
     @property
     def sampling(self) -> bytes:
         """Empty while the draws are deferred."""
-        return b"".join(map(self.draws.__getitem__, self.sequences)) if self.draws else b""
+        return b"".join(map(self.draws.__getitem__, self.ids)) if self.draws else b""
 
     @property
     def shape(self) -> Shape:
@@ -107,7 +107,7 @@ class Gatherer:
 
     def gather(self, chunks: list[Chunk], with_draws: bool) -> Gathered:
         gathered = Gathered(self._groups)
-        gathered.sequences = [chunk.sequence for chunk in chunks]
+        gathered.ids = [chunk.sequence.id for chunk in chunks]
         for chunk in chunks:
             self._add_tokens(gathered, chunk)
             if self._spec.decoder.has_mtp:
@@ -121,8 +121,8 @@ class Gatherer:
     def add_draws(self, gathered: Gathered, chunks: list[Chunk]) -> None:
         """For those that have none yet, in any order."""
         for chunk in chunks:
-            if chunk.sequence not in gathered.draws:
-                gathered.draws[chunk.sequence] = self._pack_draws(gathered, chunk)
+            if chunk.sequence.id not in gathered.draws:
+                gathered.draws[chunk.sequence.id] = self._pack_draws(gathered, chunk)
 
     def _pack_draws(self, gathered: Gathered, chunk: Chunk) -> bytes:
         sequence, sampling, heap = chunk.sequence, chunk.sequence.sampling, gathered.heap

@@ -1,6 +1,7 @@
 """Fetches what a worker waits for: a grammar's next mask, or an image's pixels."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from mmserve.grammar.shared_matchers import Answers
 from mmserve.intake.media.cache import MediaCache
 from mmserve.intake.sampling import within_allowed
 from mmserve.ipc.masks import Ahead, Mask
-from mmserve.ipc.messages import Pixels
+from mmserve.ipc.messages import Pixels, Token
 from mmserve.ipc.pool import BadInput
 from mmserve.supervisor.journal import Generation
 from mmserve.supervisor.replica import Replica
@@ -124,6 +125,21 @@ class Feeder:
         # The same bytes have been decoded before, so the fault is not theirs.
         failure = Unavailable(f"an image could not be decoded again: {failures[-1]}")
         self._fail(replica.users_of.get(digest, ()), failure)
+
+
+def by_urgency(tokens: list[Token], sent: dict[int, Generation]) -> list[list[Token]]:
+    """A step's tokens: first those of answers that outgrow their masks, which the next awaits.
+
+    It goes by their number alone, since comparing them with each path takes as long as it saves.
+    """
+    urgent = {
+        id
+        for id, count in Counter(token.request for token in tokens).items()
+        if (each := sent.get(id)) and each.mask and len(each.tokens) + count > each.mask.last_index
+    }
+    if not urgent:
+        return [tokens]
+    return [[t for t in tokens if (t.request in urgent) == is_first] for is_first in (True, False)]
 
 
 def _until_it_ends(generation: Generation, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:

@@ -22,7 +22,7 @@ from mmserve.ipc.messages import (
     Retrying,
     Token,
 )
-from mmserve.supervisor.feeder import Feeder
+from mmserve.supervisor.feeder import Feeder, by_urgency
 from mmserve.supervisor.handles import Worker
 from mmserve.supervisor.held_media import HeldMedia
 from mmserve.supervisor.journal import Call, Finish, Generation
@@ -218,7 +218,7 @@ class Supervisor:
             if generation := sent.get(id):
                 generation.preemptions += 1
                 generation.timing.interrupt("preemption")
-        for tokens in _by_urgency(progress.tokens, sent):
+        for tokens in by_urgency(progress.tokens, sent):
             self._add_tokens(replica, tokens, progress.guesses)
         for failure in progress.failures:
             if generation := sent.get(failure.request):
@@ -254,13 +254,3 @@ class Supervisor:
             self.metrics.convictions.inc()
             error = Convicted(f"this request fails even when it runs alone: {failure.cause}")
         self._roster.fail_and_log(generation, error)
-
-
-def _by_urgency(tokens: list[Token], sent: dict[int, Generation]) -> list[list[Token]]:
-    """First of the answers that use up their masks, since the next step waits for new ones."""
-    urgent, rest = list[Token](), list[Token]()
-    for token in tokens:
-        each = sent.get(token.request)
-        is_last = each and each.mask and len(each.tokens) >= each.mask.last_index
-        (urgent if is_last else rest).append(token)
-    return [urgent, rest]

@@ -10,6 +10,7 @@ from mmserve.engine.scheduler import Scheduler
 from mmserve.ipc.masks import Mask
 from mmserve.ipc.messages import Submit
 from mmserve.runner.outcome import PendingOutcome
+from mmserve.runner.runner import ModelRunner
 from tests.engine.device import mask_after, path_after
 from tests.engine.rig import request, text
 from tests.runner.graphs_on_cpu import use_graphs
@@ -70,6 +71,27 @@ def test_late_masks_change_no_token(loaded):
         found = answers(*loaded, guided, lambda rate=rate: random.random() < rate)
         for id, answer in expected.items():
             np.testing.assert_allclose(found[id], answer, rtol=0, atol=1e-3)
+
+
+def test_draws_that_have_their_masks_are_packed_while_the_others_wait(loaded, monkeypatch):
+    def requests(**constraint):
+        return [
+            request(text(9, 20), seed=n, logit_bias={41 + n: 3}, **SAMPLING, **own)
+            for n, own in enumerate([constraint, {}, constraint])
+        ]
+
+    def noting_draw(runner, plan, late):
+        packed_early.append(set(runner._inputs._gathered.draws))
+        draw(runner, plan, late)
+
+    expected = answers(*loaded, requests(allowed_token_ids=ALLOWED), None)
+    draw, packed_early = ModelRunner.draw, []
+    monkeypatch.setattr(ModelRunner, "draw", noting_draw)
+    monkeypatch.setattr(PendingOutcome, "is_done", lambda _: False)
+    found = answers(*loaded, requests(grammar=True), lambda: True)
+    assert packed_early.count({2}) > LENGTH // 2
+    for id, answer in expected.items():
+        np.testing.assert_allclose(found[id], answer, rtol=0, atol=1e-3)
 
 
 def test_drafts_under_a_grammar_change_no_token_however_late_the_masks(loaded, monkeypatch):

@@ -73,6 +73,13 @@ def test_the_prefetch_is_aligned_and_stays_in_the_weight(monkeypatch, rows, inpu
         assert weight.data_ptr() <= start < start + size <= weight.data_ptr() + weight.nbytes
 
 
+@pytest.mark.parametrize("outputs", [2048, 4096])
+def test_one_row_keeps_nearly_every_multiprocessor_of_an_h100_busy(monkeypatch, outputs):
+    monkeypatch.setattr(thin, "device_limits", lambda _: GPUS[90])
+    shape = thin.thin_shape(normal(1, 64, dtype=DTYPE), normal(outputs, 64, dtype=DTYPE))
+    assert outputs // shape.outputs == 128
+
+
 def test_a_weight_that_the_prefetch_would_fault_on_is_left_to_the_library():
     x, weight = normal(2, 64, dtype=DTYPE), normal(33 * 64, dtype=DTYPE)[4:-60].view(32, 64)
     assert thin.thin_shape(x, weight) is None
