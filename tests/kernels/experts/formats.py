@@ -28,8 +28,8 @@ def int4(experts, inputs, outputs, dtype, group_size=32):
     with torch.device(DEVICE):
         weights = Int4Experts.empty(experts, inputs, outputs, group_size)
         groups = torch.arange(inputs) // group_size
-        levels = torch.randint(16, (experts, inputs, outputs))
-        zeros = torch.randint(6, 10, (experts, int(groups[-1]) + 1, outputs))
+        levels = torch.randint(16, (experts, inputs, outputs), dtype=torch.int8)
+        zeros = torch.randint(6, 10, (experts, int(groups[-1]) + 1, outputs), dtype=torch.int8)
         scales = ((0.5 + torch.rand(zeros.shape)) / (5 * inputs**0.5)).to(dtype)
     for index in range(experts):
         weights.expert(index).fill(levels[index], zeros[index], scales[index])
