@@ -130,7 +130,7 @@ class Feeder:
 def by_urgency(tokens: list[Token], sent: dict[int, Generation]) -> list[list[Token]]:
     """A step's tokens: first those of answers that outgrow their masks, which the next awaits.
 
-    It goes by their number alone, since comparing them with each path takes as long as it saves.
+    It goes by their number alone, which is quick. One that leaves its path is only asked later.
     """
     urgent = {
         id

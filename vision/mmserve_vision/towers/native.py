@@ -37,7 +37,7 @@ class NativeTower(WholeTower):
         self.positions = parameter(side * side, shape.width) if side else None
         self.blocks = [Block(shape, names, index) for index in range(shape.depth)]
         self.registered = nn.ModuleList(self.blocks)
-        # Screenshots, pages and a camera's photos come in runs of one size.
+        # Screenshots and pages come in runs of one size.
         self._last_stretched = lru_cache(1)(self._stretched)
 
     def embed(self, frames: Tensor, grid: Grid, adapters: Adapters | None = None) -> Tensor:
