@@ -4,8 +4,8 @@ from signal import SIGKILL, SIGSTOP
 
 import pytest
 
-from mmserve.engine.cache.indexer import BATCH_STEPS
 from tests.checkpoints import picture
+from tests.supervisor.caches import partly_scribbled_on, sealed_answer
 from tests.supervisor.rig import (
     POISON,
     TOWER_WIDTH,
@@ -22,10 +22,7 @@ PROMPT = list(range(95, 30, -1))
 
 
 def cached_tokens(server, prompt):
-    """Returns only once all that the prompt wrote is sealed."""
-    tokens = server.generate(sampling=HARMLESS, input_ids=prompt)["meta_info"]["cached_tokens"]
-    server.generate(sampling=HARMLESS | {"max_new_tokens": 2 * BATCH_STEPS}, input_ids=[70])
-    return tokens
+    return sealed_answer(server, prompt)["meta_info"]["cached_tokens"]
 
 
 def kill(server):
@@ -50,11 +47,9 @@ def test_a_prompt_and_an_image_are_still_cached_after_a_kill(server):
     ids=["decoder", "tower"],
 )
 def test_a_scribble_changes_no_bystanders_tokens(server, undisturbed, since, culprit):
-    with unharmed(server, undisturbed):
+    with partly_scribbled_on(server), unharmed(server, undisturbed):
         error_of(server.post(culprit), 422)
-    first, _ = server.info()["takeovers"][-2:]
     assert since.restarts == 2
-    assert first["damaged"] and first["kept"]["full"]
 
 
 def test_what_a_convict_wrote_is_dropped_but_not_what_it_read(server):

@@ -9,6 +9,7 @@ import pytest
 from tests.runner.parallel.traffic import ONE_DEVICE, undisturbed
 from tests.servers import serve
 from tests.supervisor import rig
+from tests.supervisor.caches import partly_scribbled_on
 
 FLAGS = ("--tp-size=2", "--dtype=float32", "--max-total-tokens=4096", "--image-decoders=1")
 
@@ -66,11 +67,9 @@ def test_an_exception_in_one_rank_convicts_its_request(server):
 
 def test_what_one_rank_has_scribbled_on_is_dropped_by_all(server):
     since = rig.Since(server)
-    with undisturbed(server):
+    with partly_scribbled_on(server), undisturbed(server):
         rig.error_of(server.post(rig.poisoned("scribble", "culprit")), 422)
-    first, _ = server.info()["takeovers"][-2:]
     assert since.restarts == 2
-    assert first["damaged"] and first["kept"]["full"]
 
 
 def test_a_nan_in_one_rank_needs_no_restart(server):
