@@ -43,7 +43,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=count,
         default=TOKENS_AROUND_A_FAULT,
         metavar="N",
-        help="how far into its answer each stream is when a fault strikes",
+        help="how far into its answer each stream is, at least, when a fault strikes",
     )
     parser.add_argument(
         "--faults",

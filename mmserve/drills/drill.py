@@ -66,7 +66,8 @@ async def run_drill(
             if isinstance(scenario, Neighbour):
                 yield await _host(http, scenario, bystanders, streams.answer_tokens, has_tower)
             else:
-                yield await _play(http, scenario, bystanders, streams.answer_tokens)
+                lead = max(streams.answer_tokens, scenario.least_lead)
+                yield await _play(http, scenario, bystanders, lead)
 
 
 async def _host(

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from mmserve.drills.traffic import photo, question
+from mmserve.engine.cache.indexer import BATCH_STEPS
 
 NAMES = (
     *("raise", "oom", "nan", "tower", "decoder", "batch"),
@@ -13,6 +14,7 @@ _FIRST_POISON = 204  # in common vocabularies, the ids from here are bytes that 
 LAST_POISON = _FIRST_POISON + 7
 _TOWER_WIDTH, _DECODER_WIDTH = 333, 334
 _CROWD, _MOST_CHOICES = 8, 128
+_TOKENS_TO_SEAL = 3 * BATCH_STEPS  # a page fills, waits for its checksum, and then for its seal
 
 
 class Scenario(NamedTuple):
@@ -28,6 +30,8 @@ class Scenario(NamedTuple):
     may_restart_more: bool = False
     needs: str | None = None
     """What a server may lack: IMAGES, KEEPER or REPLICAS."""
+    least_lead: int = 0
+    """How far into their answers the streams must be for the fault to show."""
 
 
 def scenarios(streams: int, replicas: int, ranks: int) -> list[Scenario]:
@@ -36,6 +40,7 @@ def scenarios(streams: int, replicas: int, ranks: int) -> list[Scenario]:
     batch = f"raise:batch:{streams + 1}"
     crowd = min(_CROWD + streams - streams // replicas, _MOST_CHOICES)
     crowded = question(n=crowd, max_tokens=8)
+    scribble = _poison_token("scribble", _FIRST_POISON + 6, restarts=2)
     everyone = ("keeper_pids", "standby_pids", "engine_pids")
     deaths = 2 if ranks > 1 else 0  # an exception in a rank ends its group
     return [
@@ -48,7 +53,7 @@ def scenarios(streams: int, replicas: int, ranks: int) -> list[Scenario]:
         Scenario("kill", victims=("engine_pids",), restarts=1),
         _poison_token("assert", _FIRST_POISON + 3, restarts=2),
         _poison_token("exit", _FIRST_POISON + 4, restarts=2),
-        _poison_token("scribble", _FIRST_POISON + 6, restarts=2)._replace(needs=KEEPER),
+        scribble._replace(needs=KEEPER, least_lead=_TOKENS_TO_SEAL),
         _poison_token("hang", _FIRST_POISON + 5, restarts=2),
         Scenario("keeper", victims=("keeper_pids",), restarts=1, needs=KEEPER),
         Scenario("replica", victims=everyone, restarts=1, needs=REPLICAS),

@@ -10,40 +10,54 @@ from mmserve.faults import Fault, parse_faults
 from tests.parity.comparing import DEVICE
 from tests.supervisor.rig import ONE_THREAD
 
+SMALL = (
+    *("--load-format=dummy", "--max-total-tokens=8192"),
+    *("--watchdog-timeout=60", "--image-decoders=2"),
+)
 
-def test_the_drill_reports_each_fault(checkpoint, tmp_path):
+
+@pytest.fixture
+def drill(checkpoint, tmp_path):
+    """Runs one that must pass, and gives its results and what it printed."""
+
+    def run(*flags):
+        file = tmp_path / "drill.json"
+        command = [sys.executable, "-m", "mmserve", "drill", f"--model-path={checkpoint('llava')}"]
+        command += [f"--device={DEVICE}", f"--json={file}", *flags]
+        done = subprocess.run(command, capture_output=True, text=True, env=ONE_THREAD)
+        assert done.returncode == 0, done.stderr
+        return json.loads(file.read_text()), done.stdout
+
+    return run
+
+
+def test_the_drill_reports_each_fault(drill):
     statuses = {"raise": 422, "oom": 422, "nan": 422, "tower": 422, "decoder": 400, "batch": 200}
     statuses |= {"kill": None, "assert": 422, "scribble": 422}  # the other deaths have their tests
-    command = [sys.executable, "-m", "mmserve", "drill", f"--model-path={checkpoint('llava')}"]
-    command += [f"--device={DEVICE}", "--load-format=dummy", "--max-total-tokens=8192"]
-    command += ["--watchdog-timeout=60", "--image-decoders=2", "--streams=3"]
-    command += ["--prompt-tokens=200", "--answer-tokens=40"]
-    command += [f"--json={tmp_path / 'drill.json'}", "--faults", *statuses]
-    drill = subprocess.run(command, capture_output=True, text=True, env=ONE_THREAD)
-    assert drill.returncode == 0, drill.stderr
+    streams = ("--streams=3", "--prompt-tokens=200", "--answer-tokens=40")
+    results, printed = drill(*SMALL, *streams, "--faults", *statuses)
 
-    results = json.loads((tmp_path / "drill.json").read_text())
     assert {result["fault"]: result["culprit_status"] for result in results} == statuses
     for result in results:
         assert (result["bystanders"], result["bystanders_lost"]) == (3, 0)
         assert result["longest_pause_seconds"] > 0
-        assert result["fault"] in drill.stdout
-    assert "Bystanders lost" in drill.stdout
+        assert result["fault"] in printed
+    assert "Bystanders lost" in printed
     (kill,) = next(result["takeovers"] for result in results if result["fault"] == "kill")
     assert kill["kept"]["full"] >= 3 * 200 // 16
-    assert all(stage.capitalize() in drill.stdout for stage in kill["seconds"])
+    assert all(stage.capitalize() in printed for stage in kill["seconds"])
 
 
-def test_the_drill_finds_everyone_served_beside_each_neighbour(checkpoint, tmp_path):
+def test_a_scribble_has_something_to_harm_however_early_it_is_asked_for(drill):
+    (result,), _ = drill(*SMALL, "--streams=1", "--answer-tokens=1", "--faults=scribble")
+    assert result["takeovers"][0]["damaged"]
+
+
+def test_the_drill_finds_everyone_served_beside_each_neighbour(drill):
     names = [neighbour.name for neighbour in NEIGHBOURS]
-    command = [sys.executable, "-m", "mmserve", "drill", f"--model-path={checkpoint('llava')}"]
-    command += [f"--device={DEVICE}", "--watchdog-timeout=600", "--streams=2"]
-    command += ["--max-body-bytes=20000000", "--max-queued-bytes=300000000"]  # to spare memory
-    command += [f"--json={tmp_path / 'drill.json'}", "--faults", *names]
-    drill = subprocess.run(command, capture_output=True, text=True, env=ONE_THREAD)
-    assert drill.returncode == 0, drill.stderr
+    sizes = ("--max-body-bytes=20000000", "--max-queued-bytes=300000000")  # to spare memory
+    results, _ = drill("--watchdog-timeout=600", "--streams=2", *sizes, "--faults", *names)
 
-    results = json.loads((tmp_path / "drill.json").read_text())
     assert [result["fault"] for result in results] == names
     assert all(r["longest_wait_seconds"] > 0 and not r["bystanders_lost"] for r in results)
 
