@@ -6,6 +6,7 @@ import signal
 import statistics
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import suppress
 
 import httpx
 from msgspec import Struct
@@ -137,7 +138,8 @@ async def _play(
     result = _result(scenario.name, bystanders, struck_at, restarts, problems, status)
     takeovers = [each for each in after["takeovers"] if each["noticed_at"] > struck_on_the_clock]
     result.takeovers = list(pauses_around(takeovers, bystanders))
-    if scenario.name == "scribble" and not any(each.damaged for each in result.takeovers):
+    must_find_damage = scenario.name == "scribble" and not after["disable_radix_cache"]
+    if must_find_damage and not any(each.damaged for each in result.takeovers):
         result.problems.append("no damage was found in the caches")
     if restarts and after["keeper_pids"]:
         longest = max(each.longest_pause(resumed_at) for each in bystanders)
@@ -170,12 +172,15 @@ def _result(
 
 async def _strike(http: httpx.AsyncClient, scenario: Scenario, before: Info) -> int | None:
     """Returns once the server has dealt with the fault, with the culprit's status if any."""
-    if not scenario.victims:
-        return (await http.post(CHAT, json=scenario.request)).status_code
     target = max(before["internal_states"], key=lambda replica: replica["running_requests"])
+    if scenario.request:
+        # The router would send it to the idlest replica, where it might meet no stream.
+        beside_streams = scenario.request | {"data_parallel_rank": target["dp_rank"]}
+        return (await http.post(CHAT, json=beside_streams)).status_code
     for role in scenario.victims:
         for pid in target[role][-1:]:  # of several ranks, one is enough
-            os.kill(pid, signal.SIGKILL)
+            with suppress(ProcessLookupError):  # the server ends the others once a keeper dies
+                os.kill(pid, signal.SIGKILL)
     gone: list[list[int]] = [[], target["engine_pids"]]
     await _wait_for(
         http, lambda info: info["internal_states"][target["dp_rank"]]["engine_pids"] not in gone

@@ -20,9 +20,9 @@ SMALL = (
 def drill(checkpoint, tmp_path):
     """Runs one that must pass, and gives its results and what it printed."""
 
-    def run(*flags):
+    def run(*flags, model="llava"):
         file = tmp_path / "drill.json"
-        command = [sys.executable, "-m", "mmserve", "drill", f"--model-path={checkpoint('llava')}"]
+        command = [sys.executable, "-m", "mmserve", "drill", f"--model-path={checkpoint(model)}"]
         command += [f"--device={DEVICE}", f"--json={file}", *flags]
         done = subprocess.run(command, capture_output=True, text=True, env=ONE_THREAD)
         assert done.returncode == 0, done.stderr
@@ -48,9 +48,16 @@ def test_the_drill_reports_each_fault(drill):
     assert all(stage.capitalize() in printed for stage in kill["seconds"])
 
 
-def test_a_scribble_has_something_to_harm_however_early_it_is_asked_for(drill):
-    (result,), _ = drill(*SMALL, "--streams=1", "--answer-tokens=1", "--faults=scribble")
+@pytest.mark.parametrize("flag", ["--answer-tokens=1", "--dp-size=2"])
+def test_a_scribble_finds_a_lone_streams_pages(drill, flag):
+    (result,), _ = drill(*SMALL, "--streams=1", "--faults=scribble", flag)
     assert result["takeovers"][0]["damaged"]
+
+
+def test_a_server_that_caches_nothing_passes_a_scribble(drill):
+    flags = ("--streams=1", "--faults=scribble", "--disable-radix-cache")
+    (result,), _ = drill(*SMALL, *flags, model="llama")
+    assert (result["worker_restarts"], result["takeovers"][0]["damaged"]) == (2, 0)
 
 
 def test_the_drill_finds_everyone_served_beside_each_neighbour(drill):
