@@ -8,13 +8,15 @@ from mmserve.engine.cache.pages import PAGE_SIZE
 from tests.supervisor.streams import HARMLESS
 
 _DOCUMENT = random.Random(0).choices(range(32, 96), k=20 * PAGE_SIZE + 1)
-"""A scribble harms three slots in five, so it both hits and misses this many pages."""
+"""With this many pages cached, a scribble on three slots in five both hits and misses some."""
+_UNGUESSABLE = {"temperature": 100, "sampling_seed": 0, "allowed_token_ids": list(range(32, 96))}
+"""Drafts would finish a looping answer in fewer steps than it has tokens."""
 
 
 def sealed_answer(server, prompt):
     """Returns only once all that the prompt wrote is sealed."""
     answer = server.generate(sampling=HARMLESS, input_ids=prompt)
-    server.generate(sampling=HARMLESS | {"max_new_tokens": 2 * BATCH_STEPS}, input_ids=[70])
+    server.generate(sampling=_UNGUESSABLE | {"max_new_tokens": 2 * BATCH_STEPS}, input_ids=[70])
     return answer
 
 

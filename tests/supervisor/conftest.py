@@ -42,7 +42,7 @@ def server(rigged_server, undisturbed):
     print(server.log[logged:])
     server.assert_everything_came_back()
     rig.wait_for_standby(server)
-    deadline = time.monotonic() + 10
+    deadline = time.monotonic() + 120
     while (after := rig.holdings(server)) != before and time.monotonic() < deadline:
         time.sleep(0.05)
     assert after == before

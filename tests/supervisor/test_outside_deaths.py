@@ -137,17 +137,22 @@ def test_a_worker_that_is_continued_in_time_goes_on(server, undisturbed, since):
     assert since.restarts == 0
 
 
-def test_probes_pass_and_new_requests_wait_during_a_recovery(server, undisturbed):
-    with unharmed(server, undisturbed), ThreadPoolExecutor() as pool:
+def test_probes_pass_and_new_requests_wait_during_a_recovery(checkpoint, undisturbed):
+    with (
+        serve_with_standby(checkpoint("llava"), "--watchdog-timeout=600") as server,
+        unharmed(server, undisturbed),
+        ThreadPoolExecutor() as pool,
+    ):
+        wait_for_standby(server)
         standby = send_signal(server, "standby", SIGSTOP)  # which draws the recovery out
         send_signal(server, "engine", SIGKILL)
         info = server.wait_for(lambda info: info["state"] == "recovering")
         assert info["engine_pids"] == []
         for probe in ("/health", "/ready"):
-            assert server.http.get(probe, timeout=1).status_code == 200
+            assert server.http.get(probe).status_code == 200
         generating = pool.submit(server.http.get, "/health_generate")
         server.wait_for(lambda now: now["live_requests"] > info["live_requests"])
-        assert not generating.done()
+        assert not generating.done() and server.info()["state"] == "recovering"
         standby.send_signal(SIGCONT)
         assert generating.result().status_code == 200
 

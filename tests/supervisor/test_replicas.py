@@ -16,7 +16,7 @@ from tests.checkpoints import picture
 from tests.models.lora.making import make_adapter
 from tests.parity.comparing import DEVICE
 from tests.runner.parallel.traffic import SHORT, undisturbed
-from tests.servers import generate_body, serve
+from tests.servers import generate_body, serve, signal_all
 from tests.supervisor import rig
 from tests.supervisor.streams import Stream
 
@@ -111,8 +111,8 @@ def test_the_requests_of_a_killed_replica_go_on_in_the_other(server):
         stream.wait_for_more()
     with brake.held(after=1, asking=0):  # or all might be between two answers
         server.wait_for(lambda info: info["live_requests"] == len(streams))
-        for pid in victim["keeper_pids"] + victim["standby_pids"] + victim["engine_pids"]:
-            os.kill(pid, signal.SIGKILL)
+        pids = victim["keeper_pids"] + victim["standby_pids"] + victim["engine_pids"]
+        signal_all(pids, signal.SIGKILL)
         server.wait_for(lambda _: since.restarts)
     assert server.http.get("/ready").status_code == 200
     for stream, answer in zip(streams, answers, strict=True):

@@ -3,6 +3,7 @@
 import shutil
 from signal import SIGKILL, SIGTERM
 
+from tests import brake
 from tests.servers import generate_body
 from tests.supervisor.rig import assert_gone, children_of, error_of, send_signal, serve_with_standby
 from tests.supervisor.streams import LENGTH, frozen_streams
@@ -23,9 +24,10 @@ def test_sigterm_drains_the_running_requests_even_through_a_recovery(checkpoint,
         assert probes(server) == [200, 503, 503]
         assert "shutting down" in error_of(server.post(generate_body("Hi")), 503)
 
-        send_signal(server, "engine", SIGKILL)
-        server.wait_for(lambda info: info["engine_restarts"] and info["engine_pids"])
-        children += children_of(server)
+        with brake.held():  # or the server might be gone before it is asked
+            send_signal(server, "engine", SIGKILL)
+            server.wait_for(lambda info: info["engine_restarts"] and info["engine_pids"])
+            children += children_of(server)
         for stream, answer in zip(streams, undisturbed, strict=True):
             stream.wait_for_end().assert_follows(answer)
             assert len(stream.ids) == LENGTH
