@@ -36,6 +36,8 @@ def encode(frames, rate=10, container="mp4", codec="libx264", prepare=None, time
         stream.pix_fmt = _PIXEL_FORMATS.get(codec, "yuv420p")
         if prepare:
             prepare(stream)
+        if codec == "libx264":  # with AVX-512, its macroblock tree varies from run to run
+            stream.codec_context.options |= {"mbtree": "0"}
         if times:
             stream.codec_context.time_base = Fraction(1, 1000)
         packets = []
