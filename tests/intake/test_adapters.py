@@ -112,7 +112,7 @@ def test_new_weights_under_an_old_name_share_no_cache(server):
     for prefix, path in ("", "one"), ("/v1", "two"):
         loaded = server.post({"lora_name": "x", "lora_path": path}, f"{prefix}/load_lora_adapter")
         assert loaded.text.startswith("Success") if prefix else loaded.json()["success"]
-        answers.append(server.generate(PROMPT, lora_path="x"))
+        answers.append(server.generate(PROMPT, lora_path="x", cache_salt="this test's own"))
         assert server.post({"lora_name": "x"}, f"{prefix}/unload_lora_adapter").status_code == 200
     assert answers[0]["output_ids"] == answer(server, "first") != answers[1]["output_ids"]
     assert answers[1]["meta_info"]["cached_tokens"] == 0

@@ -412,6 +412,7 @@ def test_a_fork_is_refused_and_leaves_the_engine_alone(engine):
 
 @brake.held()
 def test_closing_fails_running_calls_and_ends_every_process(engine):
+    """It comes last, since it closes the engine that all share."""
     service = engine._host.service
     children = [
         service.fleet.managers[0].worker.pid,
