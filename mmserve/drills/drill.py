@@ -1,14 +1,13 @@
 """Runs one scenario after another against a server, as a client."""
 
 import asyncio
-import os
-import signal
 import statistics
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 
 import httpx
+import psutil
 from msgspec import Struct
 
 from mmserve.drills.beside import live_beside
@@ -179,13 +178,20 @@ async def _strike(http: httpx.AsyncClient, scenario: Scenario, before: Info) -> 
         return (await http.post(CHAT, json=beside_streams)).status_code
     for role in scenario.victims:
         for pid in target[role][-1:]:  # of several ranks, one is enough
-            with suppress(ProcessLookupError):  # the server ends the others once a keeper dies
-                os.kill(pid, signal.SIGKILL)
+            await asyncio.to_thread(_kill, pid)
     gone: list[list[int]] = [[], target["engine_pids"]]
     await _wait_for(
         http, lambda info: info["internal_states"][target["dp_rank"]]["engine_pids"] not in gone
     )
     return None
+
+
+def _kill(pid: int) -> None:
+    """Waits for its end, since a keeper that outlasts its worker costs a second restart."""
+    with suppress(psutil.NoSuchProcess):  # the server ends the others once a keeper dies
+        process = psutil.Process(pid)
+        process.kill()
+        process.wait(_PATIENCE_SECONDS)
 
 
 async def _wait_for(http: httpx.AsyncClient, condition: Callable[[Info], object]) -> Info:

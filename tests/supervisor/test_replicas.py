@@ -6,6 +6,7 @@ import os
 import re
 import signal
 
+import psutil
 import pytest
 
 from mmserve.drills.drill import run_drill
@@ -111,8 +112,10 @@ def test_the_requests_of_a_killed_replica_go_on_in_the_other(server):
         stream.wait_for_more()
     with brake.held(after=1, asking=0):  # or all might be between two answers
         server.wait_for(lambda info: info["live_requests"] == len(streams))
-        pids = victim["keeper_pids"] + victim["standby_pids"] + victim["engine_pids"]
-        signal_all(pids, signal.SIGKILL)
+        keeper = psutil.Process(*victim["keeper_pids"])
+        keeper.kill()
+        keeper.wait(120)  # or its worker might be replaced first, and then again
+        signal_all(victim["standby_pids"] + victim["engine_pids"], signal.SIGKILL)
         server.wait_for(lambda _: since.restarts)
     assert server.http.get("/ready").status_code == 200
     for stream, answer in zip(streams, answers, strict=True):
