@@ -159,8 +159,6 @@ def launch_products(rows, fp8):
     x = torch.empty(rows, 256, dtype=BF16)
     if shape := thin_shape(x, weight := torch.empty(256, 256, dtype=BF16)):
         launch_thin(x, weight, None, x, shape)
-        wide = weight.new_empty(4096, 256)
-        launch_thin(x, wide, None, x.new_empty(rows, len(wide)), thin_shape(x, wide))
         # Triton makes a constant of a 1, as in the gate of a shared expert.
         launch_thin(x, weight[:1], weight[0, :1], x.new_empty(rows, 1), shape)
     # The smallest groups have the most scales to hold.

@@ -22,19 +22,15 @@ THIN_SHAPES = {
     32: MatmulShape(32, 64, 4, 6, 1, 4),  # 196 and 206
     64: MatmulShape(64, 64, 4, 6, 1, 4),  # 239 and 244
 }
-_NARROW = MatmulShape(8, 16, 4, 4, 1, 1)  # where the wider tiles would leave half the device idle
 _BYTES_AHEAD = 8 << 20  # about what the memory delivers between two products
 
 
 def thin_shape(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> MatmulShape | None:
     """None if the product is for the library, as are those of twins, which must need no kernel."""
-    if not (limits := device_limits(x.device)).is_like_hopper or uses_twins():
+    if not device_limits(x.device).is_like_hopper or uses_twins():
         return None
     shape = next((shape for most, shape in THIN_SHAPES.items() if 0 < len(x) <= most), None)
-    if not (shape and _suits_kernel(x, weight, bias)):
-        return None
-    is_narrow = shape.max_splits == 1 and len(weight) <= _NARROW.outputs * limits.multiprocessors
-    return _NARROW if is_narrow else shape
+    return shape if shape and _suits_kernel(x, weight, bias) else None
 
 
 def _suits_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
