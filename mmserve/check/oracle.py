@@ -37,7 +37,11 @@ class Oracle:
             else transformers.AutoModelForCausalLM
         )
         model = loader.from_pretrained(
-            self._name, dtype=self.dtype, use_safetensors=True, trust_remote_code=False
+            self._name,
+            dtype=self.dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+            use_kernels=False,  # or it may fetch code from the Hub, and judge with that
         )
         return model.to(self.device).eval()
 

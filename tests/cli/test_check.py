@@ -55,6 +55,10 @@ def test_every_familys_prompt_has_a_place_for_each_picture(checkpoint, name):
     assert "pixel_values" in oracle.inputs(prompt, [picture(60, 40)] * 2)
 
 
+def test_the_judge_runs_no_kernel_from_the_hub(checkpoint):
+    assert Oracle(checkpoint("qwen2")).model.use_kernels is False
+
+
 def test_the_original_format_needs_its_conversion_and_a_difference_shows(checkpoint, tmp_path):
     """The original pads, and this conversion crops: they agree only on a square."""
     model, tokenizer, _ = as_original(checkpoint("llava"), tmp_path)
