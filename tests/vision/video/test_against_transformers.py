@@ -191,6 +191,8 @@ def test_chat_puts_each_in_its_place_and_leaves_a_typed_marker_as_text(model):
 
 
 def test_torchvisions_own_resize_is_within_two_levels(model):
+    if model.name == "smolvlm" and not model.judge(theirs.has_lanczos):
+        pytest.skip("this torchvision resizes with bicubic in the place of Lanczos")
     arguments = spelt("<video>", model.server.model_type), [], [frames_of(333, 250, 2)], 2.0, WHOLE
     ours, own = (
         model.judge(theirs.model_inputs, model.folder, *arguments, with_pillow)

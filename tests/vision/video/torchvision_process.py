@@ -32,6 +32,12 @@ def start():
             sys.modules[name] = ModuleType(name)
 
 
+def has_lanczos():
+    from transformers.utils import is_torchvision_greater_or_equal
+
+    return is_torchvision_greater_or_equal("0.27")
+
+
 @cache
 def _processor(folder):
     import transformers
@@ -69,18 +75,16 @@ def model_inputs(folder, text, images, videos, rate, options, with_pillow=True):
     ]
     pillow = patch.object(TorchvisionBackend, "resize", _resize_with_pillow)
     direct = patch("torchvision.transforms.v2.functional.resize", _resize_to_sides)
+    is_smolvlm = type(_processor(folder)).__name__ == "SmolVLMProcessor"
     with pillow if with_pillow else nullcontext(), direct if with_pillow else nullcontext():
         inputs = _processor(folder)(
             text=text,
             images=images or None,
-            videos=videos,
+            videos=[videos] if is_smolvlm else videos,  # in 5.17 it wants a list for each prompt
             videos_kwargs=options | {"video_metadata": metadata},
             return_tensors="pt",
         )
-        if (
-            type(_processor(folder)).__name__ == "SmolVLMProcessor"
-            and len(videos) + len(images) > 1
-        ):
+        if is_smolvlm and len(videos) + len(images) > 1:
             inputs["pixel_values"] = _tiles_in_order(folder, text, images, videos, rate, options)
             del inputs["pixel_attention_mask"]
     return {name: value.numpy() for name, value in inputs.items() if hasattr(value, "numpy")}
