@@ -14,9 +14,9 @@ from matplotlib.figure import Figure
 ROOT = Path(__file__).parents[1]
 PAGE, CHART = ROOT / "docs" / "performance.md", ROOT / "assets" / "performance.svg"
 
-_TITLE = "Qwen3.5-9B on one H100, in bf16"
+_TITLE = "Qwen3-VL-8B on one H100, in bf16"
 _COLOURS = {"mmserve": "#2563eb", "vLLM 0.36": "#a8a29e"}
-_COLUMNS = 3
+_COLUMNS = 4
 
 
 class Row(NamedTuple):
@@ -31,7 +31,7 @@ def read_table() -> list[Row]:
     _, _, *lines = takewhile(bool, text[text.index("| Workload |") :].splitlines())
     plain = (line.replace("`", "").replace("*", "") for line in lines)
     cells = ([cell.strip() for cell in line.split("|")[1:-1]] for line in plain)
-    return [Row(workload, measure, figures) for workload, measure, *figures in cells]
+    return [Row(workload, measure, figures[:2]) for workload, measure, *figures in cells]
 
 
 def _draw_row(panel: Axes, row: Row) -> None:
@@ -46,7 +46,7 @@ def _draw_row(panel: Axes, row: Row) -> None:
 
 def main() -> None:
     rows = read_table()
-    figure = Figure(figsize=(10, 4.8), layout="constrained")
+    figure = Figure(figsize=(13, 4.8), layout="constrained")
     figure.suptitle(_TITLE)
     for place, row in enumerate(rows, start=1):
         _draw_row(figure.add_subplot(-(-len(rows) // _COLUMNS), _COLUMNS, place), row)
