@@ -15,6 +15,7 @@ UNSUPPORTED_EVERYWHERE = (
     *("max_dynamic_patch", "min_dynamic_patch"),
     *("video_config", "use_audio_in_video", "media_io_kwargs"),
 )
+_AUDIO_PARTS = "audio", "audio_url", "input_audio", "output_audio"
 
 Path = list[int | str]
 S = TypeVar("S", bound=BaseModel)
@@ -93,6 +94,8 @@ def _explain(error: Any) -> str:
         return "is not a known field"
     if error["type"] in ("model_type", "model_attributes_type"):
         return "should be an object"
+    if error["type"] == "union_tag_invalid" and (kind := error["ctx"]["tag"]) in _AUDIO_PARTS:
+        return f"is {kind}, but audio is not supported"
     message = error["msg"][:300].removeprefix("Input ").removeprefix("Value error, ")
     value = error["input"]
     return f"{message}, got {str(value)[:40]}" if isinstance(value, int | float) else message

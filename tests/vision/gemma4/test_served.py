@@ -20,6 +20,7 @@ ADAPTERS = {
 }
 SOUND = {"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}}
 LINK = {"type": "audio_url", "audio_url": {"url": "data:audio/wav;base64,AAAA"}}
+NO_AUDIO = "audio is not supported"
 
 
 def with_budget(oracle, budget):
@@ -66,18 +67,19 @@ def test_adapters_on_the_tower_match_peft(server, checkpoint, adapters, name):
 @pytest.mark.parametrize(
     ("path", "body", "name"),
     [
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": [SOUND]}]}, NO_AUDIO),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": [LINK]}]}, NO_AUDIO),
+        ("/tokenize", {"messages": [{"role": "user", "content": [SOUND]}]}, NO_AUDIO),
+        ("/v1/responses", {"input": [{"role": "user", "content": [SOUND]}]}, NO_AUDIO),
         (
-            "/v1/chat/completions",
-            {"messages": [{"role": "user", "content": [SOUND]}]},
-            "input_audio",
+            "/v1/messages",
+            {"messages": [{"role": "user", "content": [SOUND]}], "max_tokens": 1},
+            NO_AUDIO,
         ),
-        ("/v1/chat/completions", {"messages": [{"role": "user", "content": [LINK]}]}, "audio_url"),
-        ("/tokenize", {"messages": [{"role": "user", "content": [SOUND]}]}, "input_audio"),
-        ("/v1/responses", {"input": [{"role": "user", "content": [SOUND]}]}, "input_audio"),
         ("/v1/completions", {"prompt": "Hear", "audio_data": "AAAA"}, "audio_data"),
-        ("/v1/completions", {"prompt": "Hear <|audio|>"}, "audio is not supported"),
+        ("/v1/completions", {"prompt": "Hear <|audio|>"}, NO_AUDIO),
         ("/generate", {"text": "Hear", "audio_data": "AAAA"}, "audio_data"),
-        ("/generate", {"text": "Hear <|audio|>"}, "audio is not supported"),
+        ("/generate", {"text": "Hear <|audio|>"}, NO_AUDIO),
     ],
 )
 def test_audio_is_refused_by_name(server, path, body, name):
