@@ -21,6 +21,7 @@ ADAPTERS = {
 SOUND = {"type": "input_audio", "input_audio": {"data": "AAAA", "format": "wav"}}
 LINK = {"type": "audio_url", "audio_url": {"url": "data:audio/wav;base64,AAAA"}}
 NO_AUDIO = "audio is not supported"
+NO_SOUND, NO_LINK = f"is input_audio, but {NO_AUDIO}", f"is audio_url, but {NO_AUDIO}"
 
 
 def with_budget(oracle, budget):
@@ -67,14 +68,14 @@ def test_adapters_on_the_tower_match_peft(server, checkpoint, adapters, name):
 @pytest.mark.parametrize(
     ("path", "body", "name"),
     [
-        ("/v1/chat/completions", {"messages": [{"role": "user", "content": [SOUND]}]}, NO_AUDIO),
-        ("/v1/chat/completions", {"messages": [{"role": "user", "content": [LINK]}]}, NO_AUDIO),
-        ("/tokenize", {"messages": [{"role": "user", "content": [SOUND]}]}, NO_AUDIO),
-        ("/v1/responses", {"input": [{"role": "user", "content": [SOUND]}]}, NO_AUDIO),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": [SOUND]}]}, NO_SOUND),
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": [LINK]}]}, NO_LINK),
+        ("/tokenize", {"messages": [{"role": "user", "content": [SOUND]}]}, NO_SOUND),
+        ("/v1/responses", {"input": [{"role": "user", "content": [SOUND]}]}, NO_SOUND),
         (
             "/v1/messages",
             {"messages": [{"role": "user", "content": [SOUND]}], "max_tokens": 1},
-            NO_AUDIO,
+            NO_SOUND,
         ),
         ("/v1/completions", {"prompt": "Hear", "audio_data": "AAAA"}, "audio_data"),
         ("/v1/completions", {"prompt": "Hear <|audio|>"}, NO_AUDIO),
