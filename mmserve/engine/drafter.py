@@ -26,13 +26,20 @@ class Drafter:
     def __init__(self, capacity: Capacity, caches: CacheGroups) -> None:
         self._capacity, self._caches = capacity, caches
 
+    def guess_ahead(self, plan: Plan) -> None:
+        """Does the lookups for the step after this one, which will know no more tokens."""
+        if plan.prompt_costs.total() or not self._may_pay(len(plan.chunks)):
+            return
+        for chunk in plan.chunks:
+            if (sequence := chunk.sequence).known >= sequence.guess_at:
+                sequence.guesser.propose(sequence.tokens)
+
     def extend(self, plan: Plan, budget: int) -> None:
         chunks, streams = plan.chunks, len(plan.chunks)
         room = min(budget, self._capacity.draft_tokens) - streams
-        token_cost = 1 / (self._capacity.fixed_tokens + streams)
-        least = max(_TOKENS_A_STREAM * streams * token_cost, _LEAST_CHANCE)
-        if room <= 0 or least > _MOST_CHANCE:
+        if room <= 0 or not self._may_pay(streams):
             return
+        token_cost, least = self._token_cost(streams), self._least_chance(streams)
         wanted, mtp_cost = {}, self._capacity.mtp_cost
         for index, chunk in enumerate(chunks):
             chances: list[float] = []
@@ -53,6 +60,15 @@ class Drafter:
             for index, count in counts.items():
                 chunks[index] = self._with_drafts(chunks[index], count)
                 plan.cost += chunks[index].drafts
+
+    def _token_cost(self, streams: int) -> float:
+        return 1 / (self._capacity.fixed_tokens + streams)
+
+    def _least_chance(self, streams: int) -> float:
+        return max(_TOKENS_A_STREAM * streams * self._token_cost(streams), _LEAST_CHANCE)
+
+    def _may_pay(self, streams: int) -> bool:
+        return streams < self._capacity.draft_tokens and self._least_chance(streams) <= _MOST_CHANCE
 
     def _guess(self, chunk: Chunk, least: float, streams: int) -> tuple[Chunk, list[float]]:
         sequence = chunk.sequence

@@ -80,6 +80,8 @@ class Guesser:
         self._odds: dict[tuple[Source, int], Odds] = defaultdict(Odds)
         self.misses = 0
         """In a row."""
+        self._proposal: Proposal | None = None
+        self._proposed_after = 0  # so many tokens
         self._mtp_odds, self._mtp_tried_at = Odds(), -_MTP_RETRY
         self.suggestion: tuple[Proposal, int] | None = None
         """Under a grammar: the last guess, and how many of its tokens are worth a mask."""
@@ -89,6 +91,12 @@ class Guesser:
         return Lookup(self._request)
 
     def propose(self, tokens: "array[int]") -> Proposal | None:
+        """Asking again is free until the answer grows."""
+        if len(tokens) != self._proposed_after:
+            self._proposal, self._proposed_after = self._look_up(tokens), len(tokens)
+        return self._proposal
+
+    def _look_up(self, tokens: "array[int]") -> Proposal | None:
         if not (guess := self._lookup.guess(tokens, MAX_GUESS - 1)):
             self.misses += 1
             return None
@@ -125,7 +133,9 @@ class Guesser:
         return Proposal(len(tokens) - 1, guess, source, odds), list(chances)[first:]
 
     def learn(self, proposal: Proposal, tokens: "array[int]", drawn: list[int]) -> None:
-        """From what one step drew after `tokens`."""
+        """From what one step drew after `tokens`. Forced tokens say nothing of the lookups."""
+        if proposal.source is Source.GRAMMAR:
+            return
         pairs = list(zip(proposal.align(len(tokens) - 1, tokens[-1]), drawn, strict=False))
         right = next((at for at, (draft, token) in enumerate(pairs) if draft != token), len(pairs))
         if pairs:

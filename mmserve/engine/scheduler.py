@@ -51,7 +51,7 @@ class Scheduler:
         self._trials = count(1)
         self._tried_tokens = 0  # since the others' last step
         self._builder = BatchBuilder(capacity, self.caches)
-        self._drafter = Drafter(capacity, self.caches)
+        self.drafter = Drafter(capacity, self.caches)
 
     def add(self, sequence: Sequence) -> None:
         sequence.cold |= not self.capacity.reuse_prefixes
@@ -109,7 +109,7 @@ class Scheduler:
             if plan.chunks:
                 # A cap follows a failure with no culprit, which drafts may have caused as well.
                 if cap == self.capacity.rows and not plan.prompt_costs.total():
-                    self._drafter.extend(plan, budget)
+                    self.drafter.extend(plan, budget)
                 self._turns.charge(plan.prompt_costs)
                 tried = self._tried_tokens + max(plan.cost, _LEAST_STEP_TOKENS)
                 self._tried_tokens = tried if plan.chunks[0].sequence.trial else 0

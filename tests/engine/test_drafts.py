@@ -6,9 +6,11 @@ from functools import partial
 import pytest
 
 from mmserve.engine import drafts
+from mmserve.engine.drafter import Drafter
 from mmserve.engine.drafts import MAX_DRAFTS
 from mmserve.engine.sequence import Sequence
 from mmserve.ipc.masks import Mask
+from mmserve.request import Source
 from tests.engine.device import VOCABULARY, FakeRunner, Fault, Oracle, undisturbed
 from tests.engine.rig import Rig, request, text
 
@@ -56,11 +58,28 @@ def test_a_guess_that_slips_is_found_again(monkeypatch):
     assert len(chunks_of(rig)) < 400 / 3
 
 
-def test_wrong_guesses_never_reach_the_device_and_are_soon_rare(monkeypatch):
+@pytest.mark.parametrize("grammar", [False, True])
+def test_wrong_guesses_never_reach_the_device_and_are_soon_rare(monkeypatch, grammar):
     asked, rig = always_wrong(monkeypatch), Rig(draft_tokens=256, rows=64, pages=1000)
-    rig.serve(*(request(text(2), new=128, seed=seed) for seed in range(64)))
-    assert not any(chunk.drafts for chunk in chunks_of(rig))
+    rig.serve(*(request(text(2), new=128, seed=seed, grammar=grammar) for seed in range(64)))
+    drafted = {chunk.proposal.source for chunk in chunks_of(rig) if chunk.drafts}
+    assert drafted <= ({Source.GRAMMAR} if grammar else set())
     assert len(asked) < 64 * 128 / 5
+
+
+def test_lookups_are_done_while_masks_are_awaited(monkeypatch):
+    """Once those have come, the device is about to wait for the next plan."""
+    asked, rig, extend = always_wrong(monkeypatch), Rig(draft_tokens=256), Drafter.extend
+    in_plans = []
+
+    def counted(*arguments):
+        before = len(asked)
+        extend(*arguments)
+        in_plans.extend(asked[before:])
+
+    monkeypatch.setattr(Drafter, "extend", counted)
+    rig.serve(*(request(text(2), new=128, seed=seed, grammar=True) for seed in range(16)))
+    assert len(in_plans) < len(asked) / 10
 
 
 @pytest.mark.parametrize(("streams", "pays"), [(1, True), (4, True), (16, False)])
