@@ -27,11 +27,9 @@ class Drafter:
         self._capacity, self._caches = capacity, caches
 
     def guess_ahead(self, plan: Plan) -> None:
-        """Does the lookups for the step after this one, which will know no more tokens."""
-        if plan.prompt_costs.total() or not self._may_pay(len(plan.chunks)):
-            return
-        for chunk in plan.chunks:
-            if (sequence := chunk.sequence).known >= sequence.guess_at:
+        for chunk in plan.chunks if self._may_pay(len(plan.chunks)) else ():
+            sequence = chunk.sequence
+            if sequence.known >= sequence.guess_at and _most_drafts(chunk) > 0:
                 sequence.guesser.propose(sequence.tokens)
 
     def extend(self, plan: Plan, budget: int) -> None:

@@ -133,7 +133,7 @@ class Guesser:
         return Proposal(len(tokens) - 1, guess, source, odds), list(chances)[first:]
 
     def learn(self, proposal: Proposal, tokens: "array[int]", drawn: list[int]) -> None:
-        """From what one step drew after `tokens`. Forced tokens say nothing of the lookups."""
+        """From what one step drew after `tokens`. A forced path says nothing of the lookups."""
         if proposal.source is Source.GRAMMAR:
             return
         pairs = list(zip(proposal.align(len(tokens) - 1, tokens[-1]), drawn, strict=False))

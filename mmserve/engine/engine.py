@@ -184,8 +184,8 @@ class Engine:
         self._unmasked = {c.sequence for c in drawing if not c.sequence.can_draw(c.end)}
         masked = [chunk for chunk in drawing if chunk.sequence not in self._unmasked]
         attempt(lambda: self._runner.prepare_draws(masked))  # what fails is left to `draw`
-        if self._unmasked:  # once their masks come, the device will be waiting for the next plan
-            self._scheduler.drafter.guess_ahead(plan)
+        if self._unmasked:  # the host has time now, and none between their masks and the next plan
+            self._scheduler.guess_ahead(plan)
 
     def _draw(self) -> bool:
         """Launches the draws that the step in flight has deferred, and says if there were any."""

@@ -51,7 +51,7 @@ class Scheduler:
         self._trials = count(1)
         self._tried_tokens = 0  # since the others' last step
         self._builder = BatchBuilder(capacity, self.caches)
-        self.drafter = Drafter(capacity, self.caches)
+        self._drafter = Drafter(capacity, self.caches)
 
     def add(self, sequence: Sequence) -> None:
         sequence.cold |= not self.capacity.reuse_prefixes
@@ -107,14 +107,22 @@ class Scheduler:
             budget, cap = self.budget.limit, self.batch_cap.limit
             plan = self._builder.build(budget, cap, group, turns, self._turns.long_calls)
             if plan.chunks:
-                # A cap follows a failure with no culprit, which drafts may have caused as well.
-                if cap == self.capacity.rows and not plan.prompt_costs.total():
-                    self.drafter.extend(plan, budget)
+                if self._allows_drafts(plan):
+                    self._drafter.extend(plan, budget)
                 self._turns.charge(plan.prompt_costs)
                 tried = self._tried_tokens + max(plan.cost, _LEAST_STEP_TOKENS)
                 self._tried_tokens = tried if plan.chunks[0].sequence.trial else 0
                 return plan
         return None
+
+    def guess_ahead(self, plan: Plan) -> None:
+        """Does the lookups that the next plan will want, if it is like this one."""
+        if self._allows_drafts(plan):
+            self._drafter.guess_ahead(plan)
+
+    def _allows_drafts(self, plan: Plan) -> bool:
+        """A cap follows a failure with no culprit, which drafts may have caused as well."""
+        return self.batch_cap.limit == self.capacity.rows and not plan.prompt_costs.total()
 
     def park(self, chunk: Chunk) -> Chunk:
         """Leaves its draw to a later step, and returns the rest of the chunk."""

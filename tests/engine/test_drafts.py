@@ -1,5 +1,6 @@
 """Drafts save steps when they are right, and cost none when they are wrong."""
 
+import math
 from array import array
 from functools import partial
 
@@ -80,6 +81,15 @@ def test_lookups_are_done_while_masks_are_awaited(monkeypatch):
     monkeypatch.setattr(Drafter, "extend", counted)
     rig.serve(*(request(text(2), new=128, seed=seed, grammar=True) for seed in range(16)))
     assert len(in_plans) < len(asked) / 10
+
+
+def test_none_is_done_for_a_stream_that_can_have_no_drafts(monkeypatch):
+    asked, rig = always_wrong(monkeypatch), Rig(draft_tokens=256)
+    rig.submit(request(text(2), new=40, grammar=True, no_repeat_ngram_size=3))
+    rig.finish()
+    rig.scheduler.batch_cap.lower(2, math.inf)
+    rig.serve(request(text(2), new=40, grammar=True))
+    assert not asked
 
 
 @pytest.mark.parametrize(("streams", "pays"), [(1, True), (4, True), (16, False)])
