@@ -159,6 +159,8 @@ def launch_products(rows, fp8):
     x = torch.empty(rows, 256, dtype=BF16)
     if shape := thin_shape(x, weight := torch.empty(256, 256, dtype=BF16)):
         launch_thin(x, weight, None, x, shape)
+        tall = weight.new_empty(6144, 256)
+        launch_thin(x, tall, None, x.new_empty(rows, len(tall)), thin_shape(x, tall))
         # Triton makes a constant of a 1, as in the gate of a shared expert.
         launch_thin(x, weight[:1], weight[0, :1], x.new_empty(rows, 1), shape)
     # The smallest groups have the most scales to hold.

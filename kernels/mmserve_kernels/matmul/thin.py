@@ -22,15 +22,21 @@ THIN_SHAPES = {
     32: MatmulShape(32, 64, 4, 6, 1, 4),  # 196 and 206
     64: MatmulShape(64, 64, 4, 6, 1, 4),  # 239 and 244
 }
-_BYTES_AHEAD = 8 << 20  # about what the memory delivers between two products
+# A multiprocessor's reads pause between two wide tiles, whereas three narrow ones cover for each
+# other. That saves 1.5 µs if the wide ones would take two or three waves, and is slower otherwise.
+_NARROW, _NARROW_WAVES = MatmulShape(8, 16, 4, 4, 3, 1), (2, 3)
+_BYTES_AHEAD = 8 << 20  # about what the memory delivers to a full device between two products
 
 
 def thin_shape(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> MatmulShape | None:
     """None if the product is for the library, as are those of twins, which must need no kernel."""
-    if not device_limits(x.device).is_like_hopper or uses_twins():
+    if not (limits := device_limits(x.device)).is_like_hopper or uses_twins():
         return None
     shape = next((shape for most, shape in THIN_SHAPES.items() if 0 < len(x) <= most), None)
-    return shape if shape and _suits_kernel(x, weight, bias) else None
+    if not (shape and _suits_kernel(x, weight, bias)):
+        return None
+    waves = -(-len(weight) // (shape.outputs * limits.multiprocessors))
+    return _NARROW if shape.rows == _NARROW.rows and waves in _NARROW_WAVES else shape
 
 
 def _suits_kernel(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -48,7 +54,7 @@ def launch_thin(
 ) -> Any:
     # A tile that is too small to share out stays whole in each warp, for a slice of the inputs.
     slices = shape.warps if shape.max_splits == 1 else 1
-    resident = device_limits(x.device).multiprocessors
+    resident = device_limits(x.device).multiprocessors * shape.programs_per_multiprocessor
     operands = x, x.stride(0), weight, _BYTES_AHEAD, resident
     constants = {"SLICES": slices, "THREADS": 32 * shape.warps}
     return launch_tiles(_thin_kernel, shape, weight.shape[1], bias, out, *operands, **constants)
@@ -82,11 +88,10 @@ def _thin_kernel(
     start = tl.program_id(2) * split_blocks * BLOCK_INPUTS
     end = tl.minimum(start + split_blocks * BLOCK_INPUTS, inputs)
     weight += first_column.to(tl.int64) * inputs
-    if CHAINED:  # the programs that start first share the bytes ahead, a piece to a thread
-        programs = tl.minimum(tl.num_programs(1) * tl.num_programs(2), resident)
+    if CHAINED:  # each program that starts at once fetches its part, a piece to a thread
         PIECES: tl.constexpr = THREADS // BLOCK_OUTPUTS
-        piece = tl.minimum(ahead // (2 * BLOCK_OUTPUTS * programs), end - start) // PIECES // 8 * 8
-        if (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1) < programs) & (piece > 0):
+        piece = tl.minimum(ahead // (2 * BLOCK_OUTPUTS * resident), end - start) // PIECES // 8 * 8
+        if (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1) < resident) & (piece > 0):
             threads = tl.arange(0, THREADS)
             own = tl.minimum(threads % BLOCK_OUTPUTS, outputs - first_column - 1)
             _prefetch(weight + own * inputs + start + threads // BLOCK_OUTPUTS * piece, 2 * piece)

@@ -19,7 +19,7 @@ def interpreted_as_on_hopper(monkeypatch):
 
 
 @pytest.mark.parametrize("rows", [1, 8, 9, 33, 64])
-@pytest.mark.parametrize(("inputs", "outputs"), [(16, 1), (656, 70)])
+@pytest.mark.parametrize(("inputs", "outputs"), [(16, 1), (656, 70), (48, 4230)])
 def test_the_product_is_right_at_every_edge(rows, inputs, outputs):
     x = normal(rows, inputs + 16, dtype=DTYPE)[:, :inputs]
     weight, bias = (
@@ -53,7 +53,7 @@ def test_operands_are_read_as_they_lie(layout):
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="only the interpreter shows the addresses")
 @pytest.mark.parametrize("rows", [1, 9])
-@pytest.mark.parametrize(("inputs", "outputs"), [(48, 1), (576, 70), (1360, 130)])
+@pytest.mark.parametrize(("inputs", "outputs"), [(48, 1), (576, 70), (1360, 130), (80, 4230)])
 def test_the_prefetch_is_aligned_and_stays_in_the_weight(monkeypatch, rows, inputs, outputs):
     """On a GPU anything else may fault, and end the worker."""
     fetched = []
@@ -71,6 +71,13 @@ def test_the_prefetch_is_aligned_and_stays_in_the_weight(monkeypatch, rows, inpu
     for start, size in fetched:
         assert start % 16 == size % 16 == 0
         assert weight.data_ptr() <= start < start + size <= weight.data_ptr() + weight.nbytes
+
+
+@pytest.mark.parametrize(("outputs", "tile"), [(4096, 32), (4230, 16), (12288, 16), (24576, 32)])
+def test_tiles_are_narrow_for_a_matrix_of_two_or_three_waves(monkeypatch, outputs, tile):
+    monkeypatch.setattr(thin, "device_limits", lambda _: GPUS[90])
+    shape = thin.thin_shape(normal(1, 16, dtype=DTYPE), normal(outputs, 16, dtype=DTYPE))
+    assert shape.outputs == tile
 
 
 def test_a_weight_that_the_prefetch_would_fault_on_is_left_to_the_library():
