@@ -112,7 +112,8 @@ def test_lists_of_frames_among_images(model):
 
 @pytest.mark.gpu
 def test_in_bfloat16_our_rounding_error_is_like_that_of_transformers(model):
-    text, videos = "<video>What moved?", [frames_of(150, 110, 4, seed) for seed in range(12)]
+    """In a mixture, the few tokens that rounding sends to another expert hold most of the error."""
+    text, videos = "<video>What moved?", [frames_of(150, 110, 4, seed) for seed in range(48)]
     flags = "--dtype=bfloat16", "--max-total-tokens=8192", "--max-running-requests=16"
     with serve(model.folder, *flags, "--max-video-tokens=400", device=DEVICE) as server:
         answers = [
