@@ -23,7 +23,7 @@ THIN_SHAPES = {
     64: MatmulShape(64, 64, 4, 6, 1, 4),  # 239 and 244
 }
 # A multiprocessor's reads pause between two wide tiles, whereas three narrow ones cover for each
-# other. That saves 1.5 µs if the wide ones would take two or three waves, and is slower otherwise.
+# other. That saves about 5% where wide ones take two or three waves. At one or six it is slower.
 _NARROW, _NARROW_WAVES = MatmulShape(8, 16, 4, 4, 3, 1), (2, 3)
 _BYTES_AHEAD = 8 << 20  # about what the memory delivers to a full device between two products
 
