@@ -68,6 +68,12 @@ def _twin_as_one_operation(kernel, twin, operand):
     return partial(graph.record, twin) if graph else twin
 
 
+def is_capturing():
+    if DEVICE == "cuda":
+        return torch.cuda.is_current_stream_capturing()
+    return _get_current_dispatch_mode() is not None
+
+
 def use_graphs(monkeypatch):
     """For the runners that are made from now on. A GPU needs none of this."""
     if DEVICE == "cuda":
