@@ -252,8 +252,9 @@ class Worker(_Ranks):
             return any(psutil.Process(pid).status() in _STOPPED for pid in self.pids)
         return False
 
-    def pulses(self) -> list[tuple[int, int]]:
-        return self._recorder.pulses()
+    def pulses(self) -> Sequence[tuple[int, float]]:
+        """Until it is ready it has no heartbeat, so each rank's CPU time stands in."""
+        return self._recorder.pulses() if self.plan else [(p, _cpu_seconds(p)) for p in self.pids]
 
     def unfinished_chores(self) -> set[Chore]:
         return self._recorder.chores()
@@ -267,6 +268,12 @@ class Worker(_Ranks):
             self._recorder.close()
             os.close(self._recorder_descriptor)
             self._recorder_descriptor = -1
+
+
+def _cpu_seconds(pid: int) -> float:
+    with suppress(psutil.Error):
+        return float(sum(psutil.Process(pid).cpu_times()))
+    return 0
 
 
 def _tie_together(ranks: int, ours: ExitStack) -> list[list[int]]:

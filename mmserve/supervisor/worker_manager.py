@@ -10,8 +10,8 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import NoReturn
 
@@ -75,12 +75,12 @@ class WorkerManager:
             respite = _MAX_RESPITE_SECONDS if self._shares else time.monotonic() - began
             loop = asyncio.get_running_loop()
             timer = loop.call_later(min(respite, _MAX_RESPITE_SECONDS), allow_trials)
-            watchdog = asyncio.create_task(self._watch(worker))
             if self._shares:
                 self._standby_watch = asyncio.create_task(self._keep_a_standby(allow_trials, delay))
             try:
-                while True:
-                    listener.on_message(self.rank, (await worker.receive())[0])
+                with self._watching(worker):
+                    while True:
+                        listener.on_message(self.rank, (await worker.receive())[0])
             except Died as died:
                 self.restarts += 1
                 self._lost_at, self._fenced_at = worker.lost_at, time.monotonic()
@@ -88,7 +88,6 @@ class WorkerManager:
                 # Opening the GPU competes with the replay. But a culprit will strike again soon.
                 delay = _REPLAY_SECONDS if died.from_outside else 0
             finally:
-                watchdog.cancel()
                 timer.cancel()
             await worker.dismiss()
             await self._stop_watching_standby()
@@ -145,10 +144,17 @@ class WorkerManager:
         for worker in filter(None, (self.worker, self.standby)):
             self._boot(worker)
         # At first everything is warmed. Later, streams are waiting, and graphs can come after.
+        if self.has_served and self.keeper:
+            return self.worker, await self._await_attached(self.worker)
         plan = await self.worker.become_ready(on_loading, warm=not self.has_served)
         if self.standby:
             await self.standby.become_ready(None, warm=True)
         return self.worker, plan
+
+    async def _await_attached(self, worker: Worker) -> MemoryPlan:
+        """It has nothing to load or compile. If a hung worker holds it up, that one dies first."""
+        with self._watching(worker, timeouts=2):
+            return await worker.become_ready(None, warm=False)
 
     async def _orders_to_load(self, loader: Keeper | Worker, spec: ModelSpec) -> list[Boot]:
         """Those who share a device split what is free before any of them has taken its part."""
@@ -171,11 +177,9 @@ class WorkerManager:
 
     async def _activate(self, worker: Worker, order: Activate) -> None:
         worker.send(order)
-        ready_at, watchdog = time.monotonic(), asyncio.create_task(self._watch(worker))
-        try:
+        ready_at = time.monotonic()
+        with self._watching(worker):
             active, _ = await worker.expect(Active, None)
-        finally:
-            watchdog.cancel()
         if self.has_served:
             noticed_at = time.time() - (time.monotonic() - self._lost_at)
             waits = self._fenced_at - self._lost_at, ready_at - self._fenced_at
@@ -196,10 +200,18 @@ class WorkerManager:
         log.error("A worker could not start: %s. Reloading everything.", died)
         await asyncio.sleep(self.failed_starts)
 
-    async def _watch(self, worker: Worker) -> None:
+    @contextmanager
+    def _watching(self, worker: Worker, timeouts: int = 1) -> Iterator[None]:
+        watchdog = asyncio.create_task(self._watch(worker, timeouts))
+        try:
+            yield
+        finally:
+            watchdog.cancel()
+
+    async def _watch(self, worker: Worker, timeouts: int) -> None:
         # Patrols are counted, not seconds: a worker is not to blame for a pause of the machine.
-        timeout = self._settings.watchdog_timeout
-        patrols: dict[tuple[int, int], int] = {}  # that have seen each pulse
+        timeout = timeouts * self._settings.watchdog_timeout
+        patrols: dict[tuple[int, float], int] = {}  # that have seen each pulse
         was_stopped = False
         while True:
             if self.keeper and not self.keeper.is_whole:
@@ -220,7 +232,7 @@ class WorkerManager:
             try:
                 self.standby = self.standby or await self._take_spare() or self._new_worker()
                 self._boot(self.standby)
-                plan = await self.standby.become_ready(None, warm=False)
+                plan = await self._await_attached(self.standby)
                 on_ready()
                 self._keep_a_spare(plan)
                 await self.standby.become_ready(None, warm=True)

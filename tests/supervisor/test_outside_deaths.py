@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from signal import SIGABRT, SIGCONT, SIGHUP, SIGKILL, SIGSEGV, SIGSTOP
-from unittest.mock import AsyncMock, Mock
+from unittest.mock import AsyncMock, MagicMock, Mock
 
 import psutil
 import pytest
@@ -113,6 +113,7 @@ def test_the_pause_before_a_new_standby_does_not_grow_while_each_one_starts(monk
     manager = WorkerManager(Mock(), 0, None)
     monkeypatch.setattr(manager, "_new_worker", new_worker)
     monkeypatch.setattr(manager, "_keep_a_spare", Mock())
+    monkeypatch.setattr(manager, "_watching", MagicMock())
     monkeypatch.setattr(worker_manager, "asyncio", Mock(sleep=sleep))
     with pytest.raises(EOFError):
         asyncio.run(manager._keep_a_standby(lambda: None, delay=9))
@@ -164,6 +165,17 @@ def test_a_dead_standby_is_replaced_unnoticed(server, undisturbed, since):
     wait_for_standby(server)
     assert since.restarts == 0
     assert len(since.entries()) == 1
+
+
+@pytest.mark.parametrize("kills", [1, 2], ids=["as the standby", "as the next worker"])
+def test_a_spare_that_hangs_as_it_starts_is_replaced(server, undisturbed, since, kills):
+    with unharmed(server, undisturbed):
+        spare = send_signal(server, "spare", SIGSTOP)
+        for _ in range(kills):
+            wait_for_successor(server, send_signal(server, "engine", SIGKILL))
+        wait_until(lambda: not spare.is_running())
+    wait_for_standby(server)
+    assert len(since.entries("--watchdog-timeout")) == 1
 
 
 def test_when_the_keeper_dies_everything_is_reloaded(server, undisturbed, since):

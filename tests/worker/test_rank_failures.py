@@ -57,6 +57,16 @@ def test_one_rank_is_lost_mid_stream(server, role, rank, number, cause):
     assert since.rise("quarantined_requests") == 0
 
 
+def test_a_standby_with_a_rank_that_never_joins_is_replaced(server):
+    since, before = rig.Since(server), server.info()
+    with undisturbed(server):
+        os.kill(before["spare_pids"][1], signal.SIGSTOP)
+        os.kill(before["engine_pids"][0], signal.SIGKILL)
+        server.wait_for(lambda _: since.entries("The standby died: no progress"))
+    assert not set(rig.wait_for_standby(server)["standby_pids"]) & set(before["spare_pids"])
+    assert since.restarts == 1
+
+
 def test_an_exception_in_one_rank_convicts_its_request(server):
     since, poison = rig.Since(server), rig.poisoned("raise", "culprit")
     with undisturbed(server):
