@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from mmserve.drills.beside import live_beside
 from mmserve.drills.neighbours import Info, Neighbour
-from mmserve.drills.pauses import Pause, pauses_around
+from mmserve.drills.pauses import Pause, pause_after, pauses_around
 from mmserve.drills.scenarios import IMAGES, KEEPER, REPLICAS, Scenario
 from mmserve.drills.traffic import (
     CHAT,
@@ -42,7 +42,7 @@ class Result(Struct, kw_only=True):
     problems: list[str]
     takeovers: list[Pause] = []
     warm_up_pause_seconds: float | None = None
-    """The longest after all had gone on, while the next standby got ready."""
+    """The longest after the last takeover, while the next standby got ready."""
 
 
 async def run_drill(
@@ -119,7 +119,6 @@ async def _play(
         before = await _wait_for(http, bool)
         status = await _strike(http, scenario, before)
         await more_tokens(bystanders)
-        resumed_at = time.monotonic()
         after = await _wait_for(http, _can_recover)
         await more_tokens(bystanders, 1)
 
@@ -140,9 +139,8 @@ async def _play(
     must_find_damage = scenario.name == "scribble" and not after["disable_radix_cache"]
     if must_find_damage and not any(each.damaged for each in result.takeovers):
         result.problems.append("no damage was found in the caches")
-    if restarts and after["keeper_pids"]:
-        longest = max(each.longest_pause(resumed_at) for each in bystanders)
-        result.warm_up_pause_seconds = round(longest, 3)
+    if takeovers and after["keeper_pids"]:
+        result.warm_up_pause_seconds = pause_after(takeovers, bystanders)
     return result
 
 

@@ -92,6 +92,8 @@ class Bystander:
     def __init__(self, body: dict[str, Any]) -> None:
         self._body = json.dumps(body | {"stream": True})
         self.arrivals: list[float] = []
+        self.beginnings: set[float] = set()
+        """The arrivals that were the first of their answers."""
         self.loss: str | None = None
 
     async def listen(self, http: httpx.AsyncClient) -> None:
@@ -111,12 +113,14 @@ class Bystander:
         async with http.stream("POST", CHAT, content=self._body) as response:
             if response.is_error:
                 return (await response.aread()).decode()
+            first = len(self.arrivals)
             async for data in event_data(response):
                 if data == b"[DONE]":
                     return None
                 if data.startswith(b'{"error"'):
                     return data.decode()
                 self.arrivals.append(time.monotonic())
+                self.beginnings.add(self.arrivals[first])
         return "the stream ended without [DONE]"
 
 

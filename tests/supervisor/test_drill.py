@@ -1,10 +1,13 @@
 import json
 import subprocess
 import sys
+import time
 
 import pytest
 
 from mmserve.drills.neighbours import NEIGHBOURS
+from mmserve.drills.pauses import pause_after
+from mmserve.drills.traffic import Bystander
 from mmserve.errors import StartupError
 from mmserve.faults import Fault, parse_faults
 from tests.parity.comparing import DEVICE
@@ -42,6 +45,7 @@ def test_the_drill_reports_each_fault(drill):
         assert (result["bystanders"], result["bystanders_lost"]) == (3, 0)
         assert result["longest_pause_seconds"] > 0
         assert result["fault"] in printed
+        assert (result["warm_up_pause_seconds"] is None) == (not result["worker_restarts"])
     assert "Bystanders lost" in printed
     (kill,) = next(result["takeovers"] for result in results if result["fault"] == "kill")
     assert kill["kept"]["full"] >= 3 * 200 // 16
@@ -67,6 +71,15 @@ def test_the_drill_finds_everyone_served_beside_each_neighbour(drill):
 
     assert [result["fault"] for result in results] == names
     assert all(r["longest_wait_seconds"] > 0 and not r["bystanders_lost"] for r in results)
+
+
+def test_the_warm_ups_pause_is_neither_a_takeover_nor_the_wait_for_a_new_answer():
+    stages = {f"{name}_seconds": 100 for name in ("fence", "standby", "canary", "cache")}
+    takeovers = [stages | {"noticed_at": time.time() + at} for at in (0, 2000)]
+    stream, now = Bystander({}), time.monotonic()
+    stream.arrivals = [now + at for at in (-1, 1000, 1900, 3000, 3030, 3040, 3500, 3510)]
+    stream.beginnings = {now + 3500}
+    assert pause_after(takeovers, [stream]) == 30
 
 
 def test_each_trigger_is_parsed():
