@@ -48,7 +48,7 @@ def test_a_rank_warms_up_with_one_sum_of_each_size_and_captures_all(checkpoint, 
     spec, _ = split_model(read_spec(settings, folder), 2)
     stream = torch.cuda.Stream() if DEVICE == "cuda" else None
     with torch.inference_mode(), torch.cuda.stream(stream):
-        store = Store.load(Boot(settings, spec, None, 2**31), SimpleNamespace(send=id))
+        store = Store.load(Boot(settings, spec), SimpleNamespace(send=id))
         runner = GroupRunner(store)
         runner.warm_up(with_graphs=True)
         assert made
