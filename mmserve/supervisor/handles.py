@@ -254,7 +254,9 @@ class Worker(_Ranks):
 
     def pulses(self) -> Sequence[tuple[int, float]]:
         """Until it is ready it has no heartbeat, so each rank's CPU time stands in."""
-        return self._recorder.pulses() if self.plan else [(p, _cpu_seconds(p)) for p in self.pids]
+        if self.plan:
+            return self._recorder.pulses()
+        return [(rank.pid, rank.activity()[0]) for rank in self._ranks]
 
     def unfinished_chores(self) -> set[Chore]:
         return self._recorder.chores()
@@ -268,12 +270,6 @@ class Worker(_Ranks):
             self._recorder.close()
             os.close(self._recorder_descriptor)
             self._recorder_descriptor = -1
-
-
-def _cpu_seconds(pid: int) -> float:
-    with suppress(psutil.Error):
-        return float(sum(psutil.Process(pid).cpu_times()))
-    return 0
 
 
 def _tie_together(ranks: int, ours: ExitStack) -> list[list[int]]:
